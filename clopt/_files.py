@@ -1,0 +1,25 @@
+"""Replacing a file so that a reader sees the old one or the new one, whole."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
+    """Yield a path to write, which takes the place of `path` if the block succeeds.
+
+    With `durable`, the bytes are on the disk before the name moves, so that a power cut
+    cannot leave an empty file under it.
+    """
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

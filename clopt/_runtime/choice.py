@@ -1,0 +1,86 @@
+"""Choosing a device for users who bring none."""
+
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from functools import cache
+
+import pyopencl as cl
+
+from clopt._errors import DeviceError
+from clopt._runtime import driver, programs
+from clopt._runtime.profile import is_cpu, shares_host_memory
+
+_lock = threading.RLock()
+
+
+def default_queue() -> cl.CommandQueue:
+    """The queue for tensors that bring none. Every call returns the same one.
+
+    It is on the device that PYOPENCL_CTX names, else the best working GPU, else the best
+    working CPU. It never prompts.
+    """
+    with _lock, driver.guard:
+        return _default_queue(os.environ.get("PYOPENCL_CTX"))
+
+
+def host_queue() -> cl.CommandQueue:
+    """Like `default_queue`, but on a CPU if one works: for tensors that stay in host memory."""
+    with _lock, driver.guard:
+        return default_queue() if os.environ.get("PYOPENCL_CTX") else _host_queue()
+
+
+@cache
+def queue_on(device: cl.Device) -> cl.CommandQueue:
+    """This process's own queue on a device."""
+    with driver.guard:
+        if not (device.available and device.compiler_available):
+            raise DeviceError(f"{device.name} is not available, or has no compiler")
+        # PoCL from pip aborts the process at its first launch when it finds no linker.
+        if "PoCL 3.0" in device.platform.version and not shutil.which("ld"):
+            raise DeviceError(f"{device.name}: this PoCL needs the linker ld, from binutils")
+        return cl.CommandQueue(cl.Context([device]))
+
+
+def working_queue_on(device: cl.Device) -> cl.CommandQueue:
+    """The same, after a trial compilation. Raises DeviceError if the device fails it."""
+    with driver.guard:
+        programs.program(queue := queue_on(device), programs.probe())
+        return queue
+
+
+@cache
+def _default_queue(named: str | None) -> cl.CommandQueue:
+    found = driver.devices()
+    if not (named and found):
+        return _first_working(sorted(found.values(), key=_merit, reverse=True))
+    try:
+        device = cl.choose_devices(interactive=False, answers=named.split(":"))[0]
+    except (cl.Error, RuntimeError, TypeError, IndexError):  # pyopencl raises each of these.
+        known = ", ".join(f"{key} ({device.name})" for key, device in found.items())
+        raise DeviceError(f"PYOPENCL_CTX={named} names no device. There are: {known}") from None
+    return queue_on(device)
+
+
+@cache
+def _host_queue() -> cl.CommandQueue:
+    found = driver.devices().values()
+    return _first_working(sorted(found, key=lambda d: (is_cpu(d), _merit(d)), reverse=True))
+
+
+def _merit(device: cl.Device) -> tuple[bool, bool, int, int]:
+    gpu = bool(device.type & cl.device_type.GPU)
+    memory = device.global_mem_size if gpu else 0
+    return gpu, not shares_host_memory(device), memory, device.max_compute_units
+
+
+def _first_working(candidates: Sequence[cl.Device]) -> cl.CommandQueue:
+    faults = []
+    for device in candidates:
+        try:
+            # With nothing else to choose, the first real kernel is trial enough.
+            return working_queue_on(device) if len(candidates) > 1 else queue_on(device)
+        except DeviceError as error:
+            faults.append(f"\n\n{error}")
+    raise DeviceError(f"no working OpenCL device. {driver.install_hint()}{''.join(faults)}")
