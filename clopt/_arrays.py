@@ -1,0 +1,114 @@
+"""Making device arrays that are packed as aligned views of few buffers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import DTypeLike, NDArray
+from pyopencl.array import Array
+
+from clopt._launch import arena
+from clopt._launch.layout import Order, c_order, dense_strides, layout_of
+from clopt._launch.place import raw
+from clopt._launch.stream import Stream
+from clopt._launch.tensors import Arrays, flatten, is_array, labels, stream_for
+from clopt._runtime.driver import guard
+
+
+def to_device(tensors: Arrays, queue: cl.CommandQueue | None = None) -> Any:
+    """Copy a tensor, a sequence or a mapping to the device, and return the same structure.
+
+    The copies are views of as few buffers as the device allows, which is what steps fastest.
+    Arrays in Fortran order keep it; the rest are in C order. None stays None.
+    """
+    keys, arrays = _checked(tensors)
+    with guard:
+        stream = stream_for(arrays if queue is None else (), queue)
+        copies = _allocate(stream, arrays, [_host_order(array) for array in arrays], None)
+        for array, copy in zip(arrays, copies, strict=True):
+            if copy is not None and copy.size:
+                values = _on_host(array).transpose(_host_order(array))
+                data = raw(np.ascontiguousarray(values))
+                cl.enqueue_copy(stream.side, copy.base_data, data, dst_offset=copy.offset)
+    return _like(tensors, keys, copies)
+
+
+def zeros_like(tensors: Arrays, dtype: DTypeLike | None = None) -> Any:
+    """Device arrays of zeros with the structure, shapes and layouts of `tensors`.
+
+    They are packed as `to_device` packs, on the tensors' queue or else the default one.
+    """
+    keys, arrays = _checked(tensors)
+    with guard:
+        return _like(tensors, keys, zeros_on(stream_for(arrays), arrays, dtype))
+
+
+def zeros_on(stream: Stream, arrays: Sequence[Any], dtype: DTypeLike | None) -> list[Any]:
+    orders = [
+        layout_of(a.shape, a.strides, a.dtype).order if isinstance(a, Array) else _host_order(a)
+        for a in arrays
+    ]
+    return _allocate(stream, arrays, orders, dtype)
+
+
+def _checked(tensors: Arrays) -> tuple[Sequence[Any] | None, list[Any]]:
+    keys, arrays = flatten(tensors)
+    for label, array in zip(labels("tensors", keys), arrays, strict=True):
+        if array is None:
+            continue
+        if not is_array(array):
+            raise TypeError(f"{label} is a {type(array).__name__}; convert it with numpy.asarray")
+        if array.dtype.kind in "OSU" or not array.dtype.isnative:
+            raise TypeError(f"{label} has dtype {array.dtype}; convert it to native numbers")
+    return keys, arrays
+
+
+def _like(tensors: Arrays, keys: Sequence[Any] | None, arrays: list[Any]) -> Any:
+    if keys is None:
+        return arrays[0]
+    if isinstance(tensors, Mapping):
+        return dict(zip(keys, arrays, strict=True))
+    return tuple(arrays) if isinstance(tensors, tuple) else arrays
+
+
+def _host_order(array: Any) -> Order:
+    """C or Fortran order: pyopencl can read back no other."""
+    if array is None:
+        return ()
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    return c_order(array.shape)[:: -1 if fortran else 1]
+
+
+def _allocate(
+    stream: Stream, arrays: Sequence[Any], orders: Sequence[Order], dtype: DTypeLike | None
+) -> list[Any]:
+    dtypes = [np.dtype(getattr(a, "dtype", None) if dtype is None else dtype) for a in arrays]
+    sizes = [0 if a is None else a.size * d.itemsize for a, d in zip(arrays, dtypes, strict=True)]
+    places = arena.pack(sizes, stream.allocate, stream.profile.max_buffer)
+    return [
+        None
+        if array is None
+        else Array(
+            stream.queue,
+            array.shape,
+            its_dtype,
+            data=place.buffers[0] if place.buffers else None,
+            offset=place.offset,
+            strides=dense_strides(array.shape, order, its_dtype.itemsize),
+        )
+        for array, its_dtype, order, place in zip(arrays, dtypes, orders, places, strict=True)
+    ]
+
+
+def _on_host(array: Any) -> NDArray[Any]:
+    if not isinstance(array, Array):
+        return np.asarray(array)
+    layout = layout_of(array.shape, array.strides, array.dtype)
+    span = np.empty(layout.high - layout.low, np.uint8)
+    queue = stream_for([array]).queue
+    source: Any = array.base_data
+    cl.enqueue_copy(
+        queue, span, source, src_offset=array.offset + layout.low, wait_for=array.events
+    )
+    return np.ndarray(array.shape, array.dtype, span, -layout.low, array.strides)

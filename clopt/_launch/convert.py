@@ -1,0 +1,43 @@
+"""Changing the storage format of values on the host, through the formats' own kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt._dtypes import C_TYPES, arithmetic
+from clopt._launch import elements
+from clopt._launch.batch import Batch
+from clopt._launch.elements import Variable
+from clopt._launch.formats import Format
+from clopt._launch.plan import Plan
+from clopt._launch.planner import Job
+from clopt._launch.stream import Stream
+from clopt._launch.tensors import describe
+
+
+def convert(
+    stream: Stream, planes: Sequence[NDArray[Any]], source: Format, target: Format, seed: int = 0
+) -> list[NDArray[Any]]:
+    """The planes of the same values in another format. All planes are flat."""
+    count = planes[0].size
+    results = [np.empty(-(-count // plane.per), plane.dtype) for plane in target.planes]
+    batch, places = Batch(stream), []
+    for stored, arrays, writes in ((source, planes, False), (target, results, True)):
+        for plane, array in zip(stored.planes, arrays, strict=True):
+            tensor = describe(stream, "state", array, dtypes=C_TYPES)
+            piece = stream.profile.piece // plane.per
+            places.append(batch.add(tensor, reads=not writes, writes=writes, piece=piece).place)
+    kernel = elements.declare(
+        stream.profile,
+        "grads/copy.cl.j2",
+        "copy",
+        arithmetic(source.dtype, target.dtype),
+        [Variable("source", source), Variable("target", target, reads=False, writes=True)],
+        fields=["stream"],
+    )
+    plan = Plan(stream)
+    plan.add(kernel, [Job(count, places, [seed])])
+    plan.run(batch, {})
+    return results

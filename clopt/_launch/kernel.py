@@ -1,0 +1,72 @@
+"""The declaration of a kernel that walks tensors. Its signature and table derive from this."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from clopt._dtypes import C_TYPES, DType
+from clopt._errors import DeviceError
+from clopt._runtime.profile import Profile, Shape
+from clopt._runtime.render import render
+from clopt._runtime.source import Source
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Memory that differs from tensor to tensor. The kernel sees it as `<name>_at`."""
+
+    name: str
+    ctype: str
+    writes: bool = False
+    # It holds `itemsize` bytes for every `per` units of work. With 0 bytes, `<name>_at` is its
+    # start in every piece of a tensor.
+    itemsize: int = 0
+    per: int = 1
+    scattered: bool = False  # users' tensors, which may each be in a buffer of their own
+    strided: bool = False  # its places have dims
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A number, or a buffer of `ctype`, that each call sets for all tensors."""
+
+    name: str
+    ctype: str = "scalar"
+    buffer: bool = False
+
+
+@dataclass(frozen=True)
+class Kernel:
+    template: str
+    name: str
+    arithmetic: DType
+    shape: Shape
+    chunk: int  # units of work for each work-group
+    operands: tuple[Operand, ...]
+    fields: tuple[str, ...] = ()  # integers that differ from tensor to tensor
+    arguments: tuple[Argument, ...] = ()
+    context: tuple[tuple[str, object], ...] = ()  # what else the template needs
+
+    def slots(self, profile: Profile) -> tuple[int, ...]:
+        """How many distinct buffers each operand may have in one launch."""
+        scattered = sum(operand.scattered for operand in self.operands)
+        fixed = 1 + len(self.arguments) + len(self.operands) - scattered
+        if fixed + scattered > profile.max_arguments:
+            raise DeviceError(
+                f"the kernel {self.name} needs {fixed + scattered} arguments, and the device "
+                f"allows {profile.max_arguments}; keep less state, or keep it in a plain format"
+            )
+        share = min(profile.slots, (profile.max_arguments - fixed) // max(scattered, 1))
+        return tuple(share if operand.scattered else 1 for operand in self.operands)
+
+
+@lru_cache(512)
+def source_of(kernel: Kernel, profile: Profile) -> Source:
+    context = {
+        "kernel": kernel,
+        "shape": kernel.shape,
+        "scalar": C_TYPES[kernel.arithmetic],
+        "serial": profile.serial,
+        "slots": dict(zip(kernel.operands, kernel.slots(profile), strict=True)),
+        "c_types": C_TYPES,
+    }
+    return render(kernel.template, context | dict(kernel.context), kernel.shape.width)

@@ -1,0 +1,72 @@
+"""Running a small element-wise template over many of a user's tensors."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from clopt._dtypes import DType, arithmetic
+from clopt._launch import elements
+from clopt._launch.batch import Placed
+from clopt._launch.elements import Variable
+from clopt._launch.kernel import Argument, Kernel, Operand
+from clopt._launch.place import Place
+from clopt._launch.plan import Plan
+from clopt._launch.planner import Job
+from clopt._runtime.profile import Profile
+
+
+@lru_cache(256)
+def _kernel(
+    profile: Profile,
+    name: str,
+    variables: tuple[Variable, ...],
+    numbers: tuple[str, ...],
+    judged: DType | None,
+) -> Kernel:
+    return elements.declare(
+        profile,
+        f"grads/{name}.cl.j2",
+        name,
+        arithmetic(*(variable.format.dtype for variable in variables)),
+        variables,
+        operands=[Operand("verdict", "Verdict")] if judged else [],
+        arguments=[Argument(number) for number in numbers],
+        context={"judged": judged},
+    )
+
+
+def add_in_place(
+    plan: Plan,
+    name: str,
+    grads: Iterable[Placed],
+    numbers: tuple[str, ...] = (),
+    verdict: tuple[Place, DType] | None = None,
+) -> None:
+    """Rewrite each tensor, which kernels/grads/<name>.cl.j2 calls `g`."""
+    shared, judged = ([verdict[0]], verdict[1]) if verdict else ([], None)
+    work = []
+    for grad in grads:
+        g = elements.users("g", grad, reads=name != "zero", writes=True)
+        kernel = _kernel(plan.stream.profile, name, (g,), numbers, judged)
+        work.append((kernel, Job(grad.layout.size, [grad.place, *shared])))
+    elements.add_all(plan, work)
+
+
+def add_copy(plan: Plan, sources: Sequence[Placed], targets: Sequence[Placed]) -> None:
+    work = []
+    for source, target in zip(sources, targets, strict=True):
+        variables = (
+            elements.users("source", source),
+            elements.users("target", target, reads=False, writes=True),
+        )
+        kernel = _kernel(plan.stream.profile, "copy", variables, (), None)
+        work.append((kernel, Job(source.layout.size, [source.place, target.place])))
+    elements.add_all(plan, work)
+
+
+def add_accumulate(plan: Plan, totals: Sequence[Placed], grads: Sequence[Placed]) -> None:
+    work = []
+    for total, grad in zip(totals, grads, strict=True):
+        variables = elements.users("total", total, writes=True), elements.users("g", grad)
+        kernel = _kernel(plan.stream.profile, "accumulate", variables, ("scale",), None)
+        work.append((kernel, Job(total.layout.size, [total.place, grad.place])))
+    elements.add_all(plan, work)

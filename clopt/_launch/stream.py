@@ -1,0 +1,70 @@
+"""A user's queue, with what clopt keeps beside it."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from clopt._errors import DeviceError
+from clopt._lru import LRU
+from clopt._runtime.driver import guard
+from clopt._runtime.profile import Profile, profile_of
+
+_CELL_BYTES = 64
+
+
+class Stream:
+    def __init__(self, queue: cl.CommandQueue, profile: Profile) -> None:
+        self.queue = queue
+        self.context = queue.context
+        self.profile = profile
+        out_of_order = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        self.in_order = not queue.properties & out_of_order
+        # For waits that must not stand behind the user's work, or behind later steps.
+        self.side = cl.CommandQueue(self.context, queue.device)
+        # Small buffers for results. Allocating one for each step would cost more than a launch.
+        self.free_cells: deque[cl.Buffer] = deque(maxlen=64)
+
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        """A buffer of zeros, ready for any queue."""
+        buffer = self.reserve(nbytes)
+        word = np.uint8(0) if buffer.size % 4 else np.uint32(0)
+        # NVIDIA allocates at first use, so only a finished fill proves that the memory is there.
+        cl.enqueue_fill_buffer(self.side, buffer, word, 0, buffer.size).wait()
+        return buffer
+
+    def constant(self, values: NDArray[Any]) -> cl.Buffer:
+        """A buffer that holds these contiguous values, ready for any queue."""
+        buffer = self.reserve(values.nbytes)
+        cl.enqueue_copy(self.side, buffer, values)
+        return buffer
+
+    def reserve(self, nbytes: int) -> cl.Buffer:
+        if nbytes > self.profile.max_buffer:
+            raise DeviceError(
+                f"{nbytes} bytes are needed in one buffer, and the largest that "
+                f"{self.queue.device.name} allows is {self.profile.max_buffer}; split the tensor"
+            )
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def cell(self) -> cl.Buffer:
+        try:
+            return self.free_cells.pop()
+        except IndexError:
+            return self.reserve(_CELL_BYTES)
+
+    def fence(self) -> None:
+        """Have what is enqueued next wait for all that came before."""
+        if not self.in_order:
+            cl.enqueue_barrier(self.queue)
+
+
+# Bounded, because a stream keeps its context alive. An optimizer holds on to its own.
+_streams: LRU[Stream] = LRU(16)
+
+
+def stream_of(queue: cl.CommandQueue) -> Stream:
+    with guard:
+        return _streams.get(queue, lambda: Stream(queue, profile_of(queue.device)))
