@@ -1,0 +1,1 @@
+"""Losses that compute their gradient in the same pass."""

@@ -1,0 +1,228 @@
+"""Softmax cross-entropy."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from pyopencl.array import Array
+
+from clopt import _checks
+from clopt._dtypes import FLOATS, INDICES
+from clopt._launch import elements
+from clopt._launch.batch import Batch, Placed
+from clopt._launch.elements import Variable, partial_bytes
+from clopt._launch.kernel import Argument, Kernel, Operand
+from clopt._launch.layout import c_order
+from clopt._launch.place import Place
+from clopt._launch.plan import Plan
+from clopt._launch.planner import Job
+from clopt._launch.stream import Stream
+from clopt._launch.tensors import AnyArray, Tensor, is_array, require_shape
+from clopt._launch.verdict import add_total
+from clopt._losses.call import LossCall, Reduction, outputs
+from clopt._runtime.driver import guard
+from clopt._runtime.profile import Profile, Shape
+from clopt._scaler import LossScaler
+
+_MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
+_VECTORS = ("targets", "weight", "upstream", "losses")
+
+
+def cross_entropy(
+    logits: AnyArray,
+    targets: int | AnyArray,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    weight: AnyArray | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    grad: AnyArray | None = None,
+    reduction: Reduction = "mean",
+    grad_scale: float | AnyArray = 1.0,
+    scaler: LossScaler | None = None,
+) -> Any:
+    """The cross-entropy of softmax(logits), with classes on the last axis, and its gradient.
+
+    `targets` holds a class for each row (an int for a lone row), or probabilities shaped like
+    the logits. `ignore_index`, `label_smoothing` and `weight` are as in torch. `softcap` first
+    replaces each logit x by softcap tanh(x / softcap). `z_loss` adds z_loss logsumexp(x)^2 to
+    each row that is not ignored. A class out of range raises if it is on the host, and on the
+    device gives its row a NaN loss and gradient.
+
+    `grad`, which may be `logits` itself, is filled with the gradient times `grad_scale` and the
+    scaler's scale. With `reduction="none"`, `grad_scale` may hold a factor for each row, and
+    the result is an array. Otherwise it stays on the device until `float()` is called on it.
+    "mean" divides as torch does, but gives 0 when every target is ignored.
+    """
+    numbers = {
+        "ignore_index": _checks.integer("ignore_index", ignore_index, -(2**63)),
+        "smoothing": _checks.number("label_smoothing", label_smoothing, "[0, 1]"),
+        "z_loss": _checks.number("z_loss", z_loss, _checks.NOT_NEGATIVE),
+        "softcap": 0 if softcap is None else _checks.number("softcap", softcap, _checks.POSITIVE),
+    }
+    if isinstance(targets, int | list | tuple | np.generic):
+        targets = np.asarray(targets)
+    if isinstance(weight, list | tuple):
+        weight = np.asarray(weight, np.float32)
+    if not is_array(targets):
+        raise TypeError(f"targets is a {type(targets).__name__}; pass an int or an array")
+    role = "probabilities" if targets.dtype in FLOATS else "targets"
+    arrays = {"logits": logits, role: targets, "weight": weight}
+    with guard:
+        call = LossCall(arrays, grad, reduction, grad_scale, scaler)
+        shape = call.input.shape
+        if not (shape and 0 < shape[-1] < 2**31):
+            raise ValueError(f"logits has shape {shape}, but needs a last axis, of classes")
+        if role == "targets" and isinstance(targets, np.ndarray):
+            _require_classes(call.describe("targets", dtypes=INDICES), shape[-1], ignore_index)
+        if isinstance(logits, Array):
+            _move_small_inputs(call)
+        counted = reduction == "mean" and role == "targets"
+        divisor = max(math.prod(shape[:-1]), 1) if reduction == "mean" and not counted else 1
+        call.numbers |= numbers | {"divisor": divisor}
+        call.numbers["grad_scale"] /= divisor
+        flags = (("smooths", label_smoothing > 0), ("caps", bool(softcap)), ("counted", counted))
+        return call.run(
+            ("cross_entropy", flags),
+            shape[:-1],
+            lambda: _check(call),
+            _place,
+            lambda plan, placed: _add(plan, placed, call, dict(flags)),
+        )
+
+
+def _require_classes(targets: Tensor, classes: int, ignore_index: int) -> None:
+    values = targets.array
+    wrong = ((values < 0) | (values >= classes)) & (values != np.int64(ignore_index))
+    if wrong.any():
+        raise ValueError(
+            f"targets holds {values[wrong].flat[0]}, but there are {classes} classes; "
+            f"use 0 to {classes - 1}, or ignore_index ({ignore_index})"
+        )
+
+
+def _move_small_inputs(call: LossCall) -> None:
+    """Kernels that read the host's memory would have to be waited for."""
+    for name in ("targets", "weight"):
+        array = call.arrays.get(name)
+        if isinstance(array, np.ndarray) and array.size and array.dtype in (*FLOATS, *INDICES):
+            data = call.stream.constant(array.ravel().view(np.uint8))
+            call.arrays[name] = Array(call.stream.queue, array.shape, array.dtype, data=data)
+
+
+def _check(call: LossCall) -> dict[str, Tensor]:
+    tensors = {"logits": call.describe("logits")}
+    shape = call.input.shape
+    if "targets" in call.arrays:
+        tensors["targets"] = call.describe("targets", dtypes=INDICES)
+        require_shape(tensors["targets"], shape[:-1], "the rows of logits")
+    else:
+        tensors["probabilities"] = call.describe("probabilities")._replace(label="targets")
+        require_shape(tensors["probabilities"], shape, "logits, as floats are probabilities")
+    if "weight" in call.arrays:
+        tensors["weight"] = call.describe("weight")
+        require_shape(tensors["weight"], shape[-1:], "the classes of logits")
+    return tensors
+
+
+class _Teams(NamedTuple):
+    """How work-groups share out rows. There are few of these, so few programs."""
+
+    shape: Shape
+    team: int  # work-items for each row
+    held: int  # vectors that each keeps in registers between its two looks at the row
+    rows: int  # for each work-group
+
+
+def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
+    width = profile.shape(itemsize).width
+    if profile.serial:  # Its second look finds the row in cache.
+        return _Teams(Shape(1, width), 1, 0, 64 if classes <= 1024 else 1)
+    vectors = classes // width
+    for team, held in ((1, 0), (32, 8), (256, 8), (1024, 52 // width)):
+        if vectors <= team * max(held, 4):
+            break
+    group = profile.group_of(max(team, profile.group))
+    team = min(team, group)
+    return _Teams(Shape(group, width), team, held, group // team)
+
+
+def _rows_a_launch(stream: Stream, classes: int) -> int:
+    rows = max(stream.profile.piece // classes, 1)
+    return 1 << (rows.bit_length() - 1)  # A power of two, so that groups' rows divide it.
+
+
+def _place(batch: Batch, tensors: dict[str, Tensor]) -> None:
+    classes = tensors["logits"].layout.shape[-1]
+    rows = _rows_a_launch(batch.stream, classes)
+    for name, tensor in tensors.items():
+        piece = rows * classes if name in _MATRICES else max(rows, classes * (name == "weight"))
+        batch.add(tensor, c_order(tensor.layout.shape), piece=piece, **outputs(name))
+
+
+def _add(plan: Plan, placed: dict[str, Placed], call: LossCall, flags: dict[str, bool]) -> None:
+    logits, profile, real = placed["logits"].layout, plan.stream.profile, call.arithmetic
+    classes = logits.shape[-1]
+    rows, piece = logits.size // classes, _rows_a_launch(plan.stream, classes)
+    teams = _teams(profile, classes, logits.dtype.itemsize)
+    variables = {name: elements.users(name, t, **outputs(name)) for name, t in placed.items()}
+    places = {name: tensor.place for name, tensor in placed.items()}
+    operands = {name: _operand(variable, classes) for name, variable in variables.items()}
+    context = {
+        **flags,
+        **{name: variables.get(name) for name in (*_MATRICES, *_VECTORS)},
+        # Where classes are not adjacent, every element has to be looked for.
+        "scattered": frozenset(
+            name
+            for name, (layout, place) in placed.items()
+            if place.dims and layout.strides[-1] != layout.dtype.itemsize
+        ),
+        "team": teams.team,
+        "held": teams.held,
+    }
+
+    def declare(
+        name: str, shape: Shape, chunk: int, arguments: list[Argument], reduces: bool
+    ) -> Kernel:
+        chunk = min(chunk, piece)
+        partials = Operand("partials", "scalar4", True, partial_bytes(real), chunk)
+        return Kernel(
+            f"losses/{name}.cl.j2",
+            name,
+            real,
+            shape,
+            chunk,
+            (*operands.values(), *[partials] * reduces),
+            ("classes",),
+            (Argument("ignore_index", "long"), *arguments),
+            tuple(context.items()),
+        )
+
+    divisor: Place | None = None
+    job = Job(rows, list(places.values()), [classes])
+    if flags["counted"]:
+        shape = Shape(profile.group_of(profile.max_group), 4)
+        counter = declare("count_targets", shape, 8192, [], reduces=True)
+        partials = elements.add_reducing(plan, [(counter, job)], real, piece)
+        divisor = partials.place
+        if partials.count > 1:
+            (divisor,) = plan.scratch([partial_bytes(real)])
+            add_total(plan, partials, real, divisor)
+        operands["count"] = Operand("count", "scalar4")
+        job = job._replace(places=[*job.places, divisor])
+    arguments = [*call.scale_arguments, *map(Argument, ("smoothing", "z_loss", "softcap"))]
+    reduces = call.reduction != "none"
+    kernel = declare("cross_entropy", teams.shape, teams.rows, arguments, reduces)
+    if reduces:
+        call.add_total(plan, elements.add_reducing(plan, [(kernel, job)], real, piece), divisor)
+    else:
+        plan.add(kernel, [job], piece)
+
+
+def _operand(variable: Variable, classes: int) -> Operand:
+    """A unit of work is a row."""
+    (operand,) = variable.operands
+    entries = classes if variable.name in _MATRICES else int(variable.name != "weight")
+    return replace(operand, itemsize=operand.itemsize * entries, scattered=False)

@@ -1,0 +1,109 @@
+"""Dynamic loss scaling, decided and kept on the device."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from clopt import _checks
+from clopt._launch.batch import Batch
+from clopt._launch.stream import Stream, stream_of
+from clopt._runtime.choice import default_queue
+from clopt._runtime.driver import guard
+
+# `Scaler` of kernels/grads/verdict.cl.j2.
+_STATE = np.dtype([("scale", np.float32), ("good_steps", np.int32)])
+_SCALES = "[1.2e-38, 3.4e38]"  # normal float32 numbers
+
+
+class LossScaler:
+    """Keeps float16 gradients in range. Give the same scaler to the loss and to one optimizer.
+
+    The loss multiplies its gradient by the scale, and the step divides by it. A step with an
+    inf or NaN gradient multiplies the scale by `backoff_factor`; `growth_interval` finite steps
+    in a row multiply it by `growth_factor`. It stays within `min_scale` and `max_scale`.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 65536,
+        growth_factor: float = 2,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 1,
+        max_scale: float = 2**24,
+    ) -> None:
+        least = _checks.number("min_scale", min_scale, _SCALES)
+        most = _checks.number("max_scale", max_scale, _SCALES)
+        self._initial = _checks.number("init_scale", init_scale, _SCALES)
+        if not least <= self._initial <= most:
+            raise ValueError(
+                f"init_scale ({init_scale}) must lie between min_scale ({min_scale}) and "
+                f"max_scale ({max_scale}); move the bound too"
+            )
+        self._settings = {
+            "growth_factor": _checks.number("growth_factor", growth_factor, "[1, inf)"),
+            "backoff_factor": _checks.number("backoff_factor", backoff_factor, "(0, 1]"),
+            "growth_interval": _checks.integer("growth_interval", growth_interval, 1, 2**31 - 1),
+            "min_scale": least,
+            "max_scale": most,
+        }
+        self._placed: tuple[Array, Batch] | None = None
+        self._owner: Callable[[], object] = lambda: None
+
+    @property
+    def scale(self) -> float:
+        """The scale that the next step expects. Reading it waits for the last one."""
+        return float(self._read()["scale"])
+
+    @property
+    def array(self) -> Array:
+        """The scale itself, as a 0-d float32 device array for your own kernels."""
+        with guard:
+            return (self._placed or self._place(stream_of(default_queue())))[0]
+
+    def _place(self, stream: Stream) -> tuple[Array, Batch]:
+        if self._placed is None:
+            buffer = stream.constant(np.array([(self._initial, 0)], _STATE))
+            array = Array(stream.queue, (), np.float32, data=buffer)
+            batch = Batch(stream)
+            batch.events.lists.append(array.events)
+            self._placed = array, batch
+        elif self._placed[0].context != stream.context:
+            raise ValueError(
+                "the scaler is in another OpenCL context than the tensors; "
+                "create its optimizer before using it"
+            )
+        return self._placed
+
+    def _require_free(self) -> None:
+        if self._owner() is not None:
+            raise ValueError("this scaler already serves an optimizer; give each its own")
+
+    def _serve(self, owner: object) -> None:
+        self._owner = weakref.ref(owner)
+
+    def _read(self) -> dict[str, Any]:
+        state = np.array([(self._initial, 0)], _STATE)
+        if self._placed:
+            array, batch = self._placed
+            buffer: Any = array.base_data
+            with guard:
+                cl.enqueue_copy(batch.stream.side, state, buffer, wait_for=array.events)
+        return {"scale": float(state["scale"][0]), "good_steps": int(state["good_steps"][0])}
+
+    def _write(self, scale: float, good_steps: int) -> None:
+        assert self._placed is not None
+        array, batch = self._placed
+        buffer: Any = array.base_data
+        state = np.array([(scale, good_steps)], _STATE)
+        cl.enqueue_copy(batch.stream.side, buffer, state, wait_for=array.events)
+
+
+def checked_scaler(scaler: object) -> LossScaler | None:
+    if not isinstance(scaler, LossScaler | None):
+        raise TypeError(f"scaler must be a clopt.LossScaler or None, not {scaler!r}")
+    return scaler
