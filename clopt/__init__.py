@@ -1,0 +1,80 @@
+"""The training step on any OpenCL device: loss, gradient scaling and clipping, and update."""
+
+from clopt import schedules
+from clopt._arrays import to_device, zeros_like
+from clopt._errors import BuildError, CheckpointError, DeviceError, Error
+from clopt._grads import (
+    accumulate,
+    clip_grad_norm,
+    clip_grad_value,
+    grad_norm,
+    scale_grads,
+    zero_grads,
+)
+from clopt._losses.cross_entropy import cross_entropy
+from clopt._losses.pointwise import (
+    bce_with_logits,
+    half_squared_error,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+)
+from clopt._optim.declare import Hyper, State
+from clopt._optim.judge import StepResult
+from clopt._optim.optimizer import Optimizer
+from clopt._optim.rules.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
+from clopt._optim.rules.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
+from clopt._optim.rules.schedule_free import ScheduleFreeAdamW
+from clopt._optim.rules.sgd import ASGD, LARS, SGD
+from clopt._optim.rules.sign import Lion, Rprop
+from clopt._runtime.choice import default_queue
+from clopt._runtime.programs import cache_info
+from clopt._scaler import LossScaler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ASGD",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "AdEMAMix",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "BuildError",
+    "CheckpointError",
+    "DeviceError",
+    "Error",
+    "Hyper",
+    "Lion",
+    "LossScaler",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "State",
+    "StepResult",
+    "accumulate",
+    "bce_with_logits",
+    "cache_info",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "cross_entropy",
+    "default_queue",
+    "grad_norm",
+    "half_squared_error",
+    "huber_loss",
+    "l1_loss",
+    "mse_loss",
+    "scale_grads",
+    "schedules",
+    "to_device",
+    "zero_grads",
+    "zeros_like",
+]

@@ -1,0 +1,1 @@
+"""Optimizers: how one is declared, compiled into passes, stepped and saved."""
