@@ -1,0 +1,1 @@
+"""What `clopt bench` measures, and against what."""

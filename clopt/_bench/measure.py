@@ -1,0 +1,84 @@
+"""Timing: one whole Python call and the wait for the device, by the wall clock."""
+
+import platform
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import pyopencl as cl
+
+import clopt
+from clopt._bench import ours
+from clopt._bench.ours import Trial
+from clopt._bench.workloads import Workload, gpt2
+from clopt._runtime.profile import is_cpu
+
+_IN_A_ROW = 5
+
+
+def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
+    """Milliseconds for each trial: in all, and until its call returned.
+
+    They take turns, so that a noisy machine disturbs all alike. The first calls of each turn
+    are not counted: they warm up, and may meet threads that the last trial left spinning.
+    """
+    samples: list[list[tuple[float, float]]] = [[] for _ in trials]
+    for _ in range(rounds):
+        for trial, its_samples in zip(trials, samples, strict=True):
+            for call in range(-2, _IN_A_ROW):
+                start = time.perf_counter()
+                trial.run()
+                returned = time.perf_counter()
+                trial.wait()
+                if call >= 0:
+                    its_samples.append((time.perf_counter() - start, returned - start))
+    return [
+        (1e3 * statistics.median(t for t, _ in s), 1e3 * statistics.median(t for _, t in s))
+        for s in samples
+    ]
+
+
+class Bench:
+    def __init__(self, queue: cl.CommandQueue, rounds: int, shrink: int, peers: bool) -> None:
+        self._queue, self._rounds = queue, rounds
+        device = queue.device
+        self.about: dict[str, Any] = {
+            "device": device.name,
+            "platform": device.platform.version,
+            "driver": device.driver_version,
+            "python": platform.python_version(),
+            "clopt": clopt.__version__,
+        }
+        self._torch_device = None
+        if peers and find_spec("torch"):
+            from clopt._bench import peers as torch_peers
+
+            self._torch_device = torch_peers.torch_device(device)
+            self.about["torch"] = torch_peers.version()
+        copies = ours.copies(queue, gpt2(shrink * (4 if is_cpu(device) else 1)))
+        fastest = min(ms for ms, _ in medians(copies, rounds))
+        self.about["copy_gb_per_s"] = copies[0].nbytes / fastest / 1e6
+
+    def rows(self, workloads: Sequence[Workload], compiles: bool) -> Iterator[dict[str, Any]]:
+        for workload in workloads:
+            yield self._row(workload, compiles)
+
+    def _row(self, workload: Workload, compiles: bool) -> dict[str, Any]:
+        others: dict[str, Trial] = {}
+        if self._torch_device is not None:
+            from clopt._bench import peers
+
+            others = peers.trials(self._torch_device, workload, compiles)
+        own = ours.trial(self._queue, workload)
+        (ms, host_ms), *theirs = medians([own, *others.values()], self._rounds)
+        speed = own.nbytes / ms / 1e6
+        return {
+            "workload": workload.name,
+            "ms": ms,
+            "host_ms": host_ms,
+            "gb_per_s": speed,
+            "share_of_copy": speed / self.about["copy_gb_per_s"],
+            "peers_ms": {name: total for name, (total, _) in zip(others, theirs, strict=True)},
+        }

@@ -1,0 +1,86 @@
+"""Each workload as clopt runs it, on random data."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+import clopt
+from clopt._bench.workloads import EARLIER_PASSES, Loss, Shapes, Step, Workload
+from clopt._launch import maps
+from clopt._launch.batch import Batch
+from clopt._launch.plan import Plan
+from clopt._launch.stream import stream_of
+from clopt._launch.tensors import describe
+
+_POOL = 2**22 + 1  # Drawing every number afresh would take longer than the benchmark.
+
+
+class Trial(NamedTuple):
+    run: Callable[[], object]
+    wait: Callable[[], object]
+    nbytes: int = 0  # that it has to read and write
+
+
+@cache
+def _pool(queue: cl.CommandQueue, dtype: str, scale: float) -> Any:
+    values = np.random.default_rng(0).standard_normal(_POOL, np.float32) * scale
+    return clopt.to_device(values.astype(dtype), queue)
+
+
+def _random(queue: cl.CommandQueue, shapes: Shapes, dtype: str, scale: float) -> list[Any]:
+    pool, arrays = _pool(queue, dtype, scale), []
+    for shape in shapes:
+        array: Any = Array(queue, shape, dtype)
+        for start in range(0, array.nbytes, pool.nbytes):
+            count = min(pool.nbytes, array.nbytes - start)
+            cl.enqueue_copy(queue, array.data, pool.data, byte_count=count, dst_offset=start)
+        arrays.append(array)
+    queue.finish()
+    return arrays
+
+
+def trial(queue: cl.CommandQueue, workload: Workload) -> Trial:
+    return _step(queue, workload) if isinstance(workload, Step) else _loss(queue, workload)
+
+
+def _step(queue: cl.CommandQueue, step: Step) -> Trial:
+    params, grads = (_random(queue, step.shapes, step.dtype, scale) for scale in (0.02, 1e-3))
+    if step.packed:
+        params, grads = clopt.to_device(params), clopt.to_device(grads)
+    optimizer = getattr(clopt, step.optimizer)(params, **step.options)
+    count, weights = sum(p.size for p in params), sum(p.nbytes for p in params)
+    nbytes = (4 if "max_grad_norm" in step.options else 3) * weights + 2 * optimizer.state_nbytes
+    nbytes += EARLIER_PASSES.get(step.optimizer, 0) * count
+    return Trial(lambda: optimizer.step(grads), queue.finish, nbytes)
+
+
+def _loss(queue: cl.CommandQueue, loss: Loss) -> Trial:
+    logits, grad = _random(queue, ((loss.rows, loss.classes),) * 2, loss.dtype, 1.0)
+    targets = clopt.to_device(
+        np.random.default_rng(0).integers(loss.classes, size=loss.rows), queue
+    )
+    return Trial(
+        lambda: clopt.cross_entropy(logits, targets, grad=grad), queue.finish, 2 * logits.nbytes
+    )
+
+
+def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
+    """Large copies, by the driver and by a kernel. The faster is the ceiling."""
+    stream = stream_of(queue)
+    count = min(4 * sum(map(math.prod, shapes)), stream.profile.max_buffer // 4)
+    source, target = _random(queue, ((count,),) * 2, "float32", 1.0)
+    batch, plan = Batch(stream), Plan(stream)
+    placed = [batch.add(describe(stream, "copy", array)) for array in (source, target)]
+    maps.add_copy(plan, placed[:1], placed[1:])
+    return [
+        Trial(run, queue.finish, 2 * source.nbytes)
+        for run in (
+            lambda: cl.enqueue_copy(queue, target.data, source.data),
+            lambda: plan.run(batch, {}),
+        )
+    ]

@@ -1,0 +1,114 @@
+"""Each workload as torch and its neighbours run it, on the same processor."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import pyopencl as cl
+import torch
+
+from clopt._bench.ours import Trial
+from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step, Workload
+from clopt._runtime.profile import is_cpu
+
+Run = Callable[[], object]
+
+
+def torch_device(device: cl.Device) -> torch.device | None:
+    """The same processor as torch knows it, if it does."""
+    if is_cpu(device):
+        return torch.device("cpu")
+    for index in range(torch.cuda.device_count()):
+        properties = torch.cuda.get_device_properties(index)
+        # AMD's OpenCL names a card by its architecture.
+        if device.name in (properties.name, getattr(properties, "gcnArchName", None)):
+            return torch.device("cuda", index)
+    return None
+
+
+def version() -> str:
+    return str(torch.__version__)
+
+
+def trials(device: torch.device, workload: Workload, compiles: bool) -> dict[str, Trial]:
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    compiles &= workload.compiled
+    if isinstance(workload, Step):
+        runs = _steps(device, workload, compiles)
+    else:
+        runs = _losses(device, workload, compiles)
+    return {name: Trial(run, wait) for name, run in runs}
+
+
+def _params(device: torch.device, step: Step) -> list[torch.Tensor]:
+    dtype = getattr(torch, step.dtype)
+    params = [torch.randn(shape, device=device, dtype=dtype).mul_(0.02) for shape in step.shapes]
+    for param in params:
+        param.requires_grad_().grad = torch.randn_like(param).mul_(1e-3)
+    return params
+
+
+def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[str, Run]]:
+    if step.options == SEVEN_BYTES and device.type == "cuda" and find_spec("flashoptim"):
+        from flashoptim import FlashAdamW
+
+        yield "FlashOptim", FlashAdamW(_params(device, step)).step
+    options = {} if step.options == ALL_BFLOAT16 else dict(step.options)
+    max_norm = options.pop("max_grad_norm", None)
+    kind: Any = getattr(torch.optim, step.optimizer, None)
+    narrow = step.dtype != "float32" and step.options != ALL_BFLOAT16
+    if kind is None or narrow or "state_dtype" in options:
+        return
+
+    def optimizer_step(**form: bool) -> Run:
+        params = _params(device, step)
+        optimizer = kind(params, **options, **form)
+
+        def run() -> None:
+            if max_norm:
+                torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=True)
+            optimizer.step()
+
+        return run
+
+    if "fused" in inspect.signature(kind).parameters and _runs(fused := optimizer_step(fused=True)):
+        yield "torch fused", fused
+    if step.name == step.optimizer or "fused" not in inspect.signature(kind).parameters:
+        yield "torch foreach", optimizer_step(foreach=True)
+    if compiles:
+        yield "torch.compile", torch.compile(optimizer_step())
+
+
+def _runs(run: Run) -> bool:
+    """torch fuses some optimizers on some devices only, and says so at the first step."""
+    try:
+        run()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _losses(device: torch.device, loss: Loss, compiles: bool) -> Iterator[tuple[str, Run]]:
+    logits = torch.randn(loss.rows, loss.classes, device=device, dtype=getattr(torch, loss.dtype))
+    targets = torch.randint(loss.classes, (loss.rows,), device=device)
+    logits.requires_grad_()
+
+    def with_gradient(function: Any) -> Run:
+        return lambda: torch.autograd.grad(function(logits, targets), logits)
+
+    yield "torch", with_gradient(torch.nn.functional.cross_entropy)
+    if compiles:
+        yield "torch.compile", with_gradient(torch.compile(torch.nn.functional.cross_entropy))
+    if device.type == "cuda" and find_spec("liger_kernel"):
+        from liger_kernel.ops.cross_entropy import cross_entropy_forward
+
+        # Its forward pass alone, which leaves the gradient in the place of the logits.
+        scratch = logits.detach().clone().requires_grad_()
+        arguments = (scratch, targets, None, -100, 0.0, 0.0, "mean", None, False)
+        yield "Liger", lambda: cross_entropy_forward(*arguments)

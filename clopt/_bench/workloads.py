@@ -1,0 +1,96 @@
+"""The workloads, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import clopt
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def gpt2(shrink: int) -> Shapes:
+    """GPT-2 small's 148 tensors, each with its first axis `shrink` times shorter."""
+    d = 768
+    norm = [(d,), (d,)]
+    attention = [(d, 3 * d), (3 * d,), (d, d), (d,)]
+    mlp = [(d, 4 * d), (4 * d,), (4 * d, d), (d,)]
+    shapes = [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
+    return tuple((max(first // shrink, 1), *rest) for first, *rest in shapes)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    shapes: Shapes
+    optimizer: str = "AdamW"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str = "float32"
+    packed: bool = False  # by to_device; otherwise each tensor has its own buffer
+    compiled: bool = False  # torch.compile is its strongest peer
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str
+    rows: int
+    classes: int
+    dtype: str = "float32"
+    compiled: bool = False
+
+
+Workload = Step | Loss
+
+SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
+SIX_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8"}
+ALL_BFLOAT16 = {"master_bits": 16, "state_dtype": "bfloat16"}
+
+# Bytes of each float32 element that a rule's earlier passes read.
+EARLIER_PASSES = {"LAMB": 16, "LARS": 8, "Adafactor": 16}
+
+
+def optimizers() -> list[str]:
+    named = ((name, getattr(clopt, name)) for name in clopt.__all__)
+    return [name for name, value in named if hasattr(value, "_declaration")]
+
+
+def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
+    model = gpt2(shrink * (4 if cpu else 1))
+    small = ((4096,),) * max(1000 // shrink, 1)
+    rows = max((512 if cpu else 8192) // shrink, 1)
+
+    def narrow(name: str, options: Mapping[str, Any], dtype: str = "bfloat16") -> Step:
+        return Step(name, model, options=options, dtype=dtype)
+
+    needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
+    return {
+        "main": [
+            Step("AdamW", model),
+            Step("AdamW with clipping", model, options={"max_grad_norm": 1.0}),
+            Step("SGD with momentum", model, "SGD", {"momentum": 0.9}),
+            Step(
+                "RMSprop, centered, momentum",
+                model,
+                "RMSprop",
+                {"centered": True, "momentum": 0.9},
+                compiled=True,
+            ),
+            narrow("AdamW, all bfloat16", ALL_BFLOAT16),
+            narrow("AdamW in 7 bytes", SEVEN_BYTES),
+            Step("AdamW, small tensors", small),
+            Step("AdamW, small tensors, packed", small, packed=True),
+            Loss("cross-entropy, 50304 classes", rows, 50304),
+            Loss("cross-entropy, 50257 classes", rows, 50257, compiled=True),
+            Loss("cross-entropy, bfloat16", rows, 50304, "bfloat16"),
+        ],
+        "optimizers": [Step(name, model, name, needs.get(name, {})) for name in optimizers()],
+        "formats": [
+            narrow("float32, bfloat16 state", {"state_dtype": "bfloat16"}, "float32"),
+            narrow("float32, int8 state", {"state_dtype": "int8"}, "float32"),
+            narrow("bfloat16, 32 bits", {}),
+            narrow("float16, 32 bits", {}, "float16"),
+            narrow("bfloat16, 32 bits, bfloat16 state", {"state_dtype": "bfloat16"}),
+            narrow("bfloat16, 24 bits, float16 state", SEVEN_BYTES | {"state_dtype": "float16"}),
+            narrow("bfloat16, random rounding, int8 state", SIX_BYTES),
+        ],
+    }

@@ -1,0 +1,84 @@
+"""Time steps and losses on this device, beside torch if it is installed."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import clopt
+from clopt import _checks
+from clopt._bench.measure import Bench
+from clopt._bench.workloads import suites
+from clopt._runtime.driver import guard
+from clopt._runtime.profile import is_cpu
+
+_COLUMNS = "{:<38} {:>8} {:>8} {:>6} {:>8}  {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = [*suites(cpu=True, shrink=1), "all"]
+    parser.add_argument("--suite", choices=names, default="main", help="default: main")
+    parser.add_argument("--only", metavar="TEXT", default="", help="workloads named with this")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        nargs="?",
+        const="bench.svg",
+        help="draw a chart (needs matplotlib)",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="time clopt alone")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too (slow)")
+    parser.add_argument("--rounds", type=int, default=3, help="of five timed calls; default: 3")
+    parser.add_argument("--shrink", metavar="N", type=int, default=1, help="use 1/N of the data")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rounds = _checks.integer("--rounds", arguments.rounds, least=1)
+    shrink = _checks.integer("--shrink", arguments.shrink, least=1)
+    if arguments.plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if arguments.plot and not Path(arguments.plot).parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {Path(arguments.plot).parent}")
+    queue = clopt.default_queue()
+    workloads = [
+        workload
+        for name, suite in suites(is_cpu(queue.device), shrink).items()
+        for workload in suite
+        if arguments.suite in (name, "all") and arguments.only.lower() in workload.name.lower()
+    ]
+    if not workloads:
+        raise ValueError(f"no workload of the suite {arguments.suite} matches {arguments.only!r}")
+    rows = []
+    with guard:
+        bench = Bench(queue, rounds, shrink, peers=not arguments.no_peers)
+        if not arguments.json:
+            print("{device}: a copy moves {copy_gb_per_s:.0f} GB/s\n".format(**bench.about))
+            print(
+                _COLUMNS.format("", "ms", "host ms", "GB/s", "of copy", "peers: ms (clopt's gain)")
+            )
+        for row in bench.rows(workloads, arguments.compile):
+            rows.append(row)
+            if not arguments.json:
+                print(line(row), flush=True)
+    if arguments.json:
+        print(json.dumps(bench.about | {"results": rows}, indent=2))
+    if arguments.plot:
+        from clopt._bench.plot import plot
+
+        plot(bench.about, rows, arguments.plot)
+    return 0
+
+
+def line(row: Mapping[str, Any]) -> str:
+    peers = (f"{name} {ms:.2f} ({ms / row['ms']:.2f}x)" for name, ms in row["peers_ms"].items())
+    return _COLUMNS.format(
+        row["workload"],
+        f"{row['ms']:.3f}",
+        f"{row['host_ms']:.3f}",
+        f"{row['gb_per_s']:.0f}",
+        f"{row['share_of_copy']:.0%}",
+        ", ".join(peers),
+    ).rstrip()

@@ -1,0 +1,43 @@
+"""Print the OpenCL C that an optimizer runs on the default device."""
+
+import argparse
+import ast
+from typing import Any
+
+import numpy as np
+
+import clopt
+from clopt._bench.workloads import optimizers
+from clopt._dtypes import FLOATS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = [name.lower() for name in optimizers()]
+    parser.add_argument(
+        "optimizer", type=str.lower, choices=names, metavar="OPTIMIZER", help=", ".join(names)
+    )
+    parser.add_argument("--dtype", choices=[dtype.name for dtype in FLOATS], default="float32")
+    parser.add_argument(
+        "--option",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="a keyword of the optimizer, such as state_dtype=int8; may be repeated",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = next(name for name in optimizers() if name.lower() == arguments.optimizer)
+    options = {"lr": 1e-3} | dict(map(_option, arguments.option))
+    print(getattr(clopt, name)([np.zeros((2, 2), arguments.dtype)], **options).source(), end="")
+    return 0
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--option takes NAME=VALUE, not {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        return name, value
