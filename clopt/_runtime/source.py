@@ -8,7 +8,7 @@ _MARK = re.compile("\0(\\d+)\0")
 _origins: list[tuple[str, int]] = []
 
 _COMMENT = re.compile(r"//[^\n\0]*|/\*.*?\*/", re.DOTALL)
-_DEFINED = re.compile(r"^(?:static [\w *]*?(\w+)\(|#define (\w+))", re.MULTILINE)
+_DEFINED = re.compile(r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|} (\w+);)", re.MULTILINE)
 
 
 def mark(file: str, line: int) -> str:
@@ -88,7 +88,7 @@ def _needed(paragraphs: list[list[_Line]]) -> list[list[_Line]]:
     kept = []
     used: set[str] = set()
     for text, lines in reversed(distinct.items()):
-        defined = {function or macro for function, macro in _DEFINED.findall(text)}
+        defined = set(map("".join, _DEFINED.findall(text)))
         if not defined or defined & used:
             kept.append(lines)
             used |= words(text)
