@@ -1,0 +1,75 @@
+"""Optimizers that torch lacks, and options that it lacks, straight from their formulas.
+
+Each takes one tensor's weight, gradient and state, and returns the new weight, in float64.
+"""
+
+import numpy as np
+from numpy.linalg import norm
+
+
+def _adam(g, s, t, b1, b2, eps):
+    s["m"] = b1 * s["m"] + (1 - b1) * g
+    s["v"] = b2 * s["v"] + (1 - b2) * g**2
+    return s["m"] / (1 - b1**t), np.sqrt(s["v"] / (1 - b2**t)) + eps
+
+
+def SGD(p, g, s, t, lr, momentum=0, nesterov=False, weight_decay=0, **form):
+    decoupled = form.get("decoupled_weight_decay")
+    g = g if decoupled else g + weight_decay * p
+    inside, outside = (lr, 1) if form.get("lr_in_momentum") else (1, lr)
+    s["v"] = momentum * s["v"] + inside * g
+    direction = inside * g + momentum * s["v"] if nesterov else s["v"]
+    return p - outside * direction - (lr * weight_decay * p if decoupled else 0)
+
+
+def RMSprop(p, g, s, t, lr, eps=1e-8, weight_decay=0, initial_square_avg=0, **form):
+    decoupled = form.get("decoupled_weight_decay")
+    g = g if decoupled else g + weight_decay * p
+    s["v"] = 0.99 * (initial_square_avg if t == 1 else s["v"]) + 0.01 * g**2
+    root = np.sqrt(s["v"] + eps) if form.get("eps_in_sqrt") else np.sqrt(s["v"]) + eps
+    return p - lr * g / root - (lr * weight_decay * p if decoupled else 0)
+
+
+def Lion(p, g, s, t, lr, betas=(0.9, 0.99), weight_decay=0):
+    c = betas[0] * s["m"] + (1 - betas[0]) * g
+    s["m"] = betas[1] * s["m"] + (1 - betas[1]) * g
+    return p - lr * (np.sign(c) + weight_decay * p)
+
+
+def LAMB(p, g, s, t, lr, betas=(0.9, 0.999), eps=1e-6, weight_decay=0, trust_ratio=True):
+    m, root = _adam(g, s, t, *betas, eps)
+    u = m / root + weight_decay * p
+    return p - lr * u * (norm(p) / norm(u) if trust_ratio and norm(p) and norm(u) else 1)
+
+
+def LARS(p, g, s, t, lr, momentum=0.9, trust_coefficient=1e-3, weight_decay=0, trust_ratio=True):
+    local = 1
+    if trust_ratio and norm(p) and norm(g):
+        local = trust_coefficient * norm(p) / (norm(g) + weight_decay * norm(p))
+    s["v"] = momentum * s["v"] + lr * local * (g + weight_decay * p)
+    return p - s["v"]
+
+
+def AdEMAMix(p, g, s, t, lr, betas=(0.9, 0.999, 0.9999), alpha=5, eps=1e-8, weight_decay=0, **ramp):
+    b1, b2, b3 = betas
+    if ramp.get("t_alpha"):
+        alpha = min(t * alpha / ramp["t_alpha"], alpha)
+    if ramp.get("t_beta3") and t < ramp["t_beta3"]:
+        a, start, end = t / ramp["t_beta3"], np.log(b1), np.log(b3)
+        b3 = min(np.exp(start * end / ((1 - a) * end + a * start)), b3)
+    m, root = _adam(g, s, t, b1, b2, eps)
+    s["slow"] = b3 * s["slow"] + (1 - b3) * g
+    return p - lr * ((m + alpha * s["slow"]) / root + weight_decay * p)
+
+
+def ScheduleFreeAdamW(y, g, s, t, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, **averaging):
+    if t == 1:
+        s["x"] = s["z"] = y
+    rate = lr * min(1, t / averaging.get("warmup_steps", 1))
+    _, root = _adam(g, s, t, *betas, eps)
+    s["z"] = s["z"] - rate * (g / root + weight_decay * y)
+    s["top"] = max(s["top"], rate)
+    weight = s["top"] ** averaging.get("weight_lr_power", 2)
+    s["sum"] += weight
+    s["x"] = s["x"] + weight / s["sum"] * (s["z"] - s["x"])
+    return betas[0] * s["x"] + (1 - betas[0]) * s["z"]

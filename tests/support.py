@@ -1,0 +1,84 @@
+"""Small helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import clopt
+from clopt._arrays import _on_host
+
+ROOT = Path(__file__).parent.parent
+BF16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = ["float32", "float64", "float16", "bfloat16"]
+
+# For each way to store a model: the weights' dtype, and the optimizer's keywords.
+FORMATS = {
+    "float32": ("float32", {}),
+    "float64": ("float64", {}),
+    "bfloat16-32": ("bfloat16", {"state_dtype": "bfloat16"}),
+    "float16-32": ("float16", {}),
+    "float16-24": ("float16", {"master_bits": 24, "state_dtype": "float16"}),
+    "bfloat16-24": ("bfloat16", {"master_bits": 24, "state_dtype": "int8"}),
+    "bfloat16-16": (
+        "bfloat16",
+        {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8", "seed": 5},
+    ),
+}
+
+
+def device(values, dtype="float32"):
+    return clopt.to_device(np.asarray(values, dtype))
+
+
+def host(array):
+    """A float64 copy of an array of either kind and any layout."""
+    return _on_host(array).astype(np.float64) if array.size else np.zeros(array.shape)
+
+
+def bits(array):
+    return _on_host(array).tobytes() if array.size else b""
+
+
+def normal(shapes, seed=0, dtype="float32", scale=1.0):
+    rng = np.random.default_rng(seed)
+    return [np.asarray(scale * rng.standard_normal(shape)).astype(dtype) for shape in shapes]
+
+
+def joined(arrays):
+    return np.concatenate([host(array).ravel() for array in arrays])
+
+
+def frozen(value):
+    """A state dict in a form that == compares to the bit."""
+    if isinstance(value, dict):
+        return {key: frozen(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value
+
+
+def environment(**changes):
+    paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    merged = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | changes
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, cwd=None, check=True, **variables):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
