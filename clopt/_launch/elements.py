@@ -79,6 +79,7 @@ def declare(
     fields: Sequence[str] = (),
     arguments: Sequence[Argument] = (),
     context: Mapping[str, object] | None = None,
+    rough: bool = False,
 ) -> Kernel:
     """A job's places are the variables' planes, then `operands`, then the sums' partials."""
     shape = profile.shape(
@@ -101,6 +102,7 @@ def declare(
         tuple(fields),
         tuple(arguments),
         (("variables", tuple(variables)), ("sums", tuple(sums)), *(context or {}).items()),
+        rough,
     )
 
 

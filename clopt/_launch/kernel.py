@@ -45,6 +45,14 @@ class Kernel:
     fields: tuple[str, ...] = ()  # integers that differ from tensor to tensor
     arguments: tuple[Argument, ...] = ()
     context: tuple[tuple[str, object], ...] = ()  # what else the template needs
+    # Its results owe their error to narrow storage or to exp, not to the last bit of a division
+    # or to numbers below 1e-38. NVIDIA spends a third of its instructions on those.
+    rough: bool = False
+
+    def flags(self, profile: Profile) -> tuple[str, ...]:
+        if self.rough:
+            return ("-cl-denorms-are-zero",)
+        return ("-cl-fp32-correctly-rounded-divide-sqrt",) * profile.exact_divide
 
     def slots(self, profile: Profile) -> tuple[int, ...]:
         """How many distinct buffers each operand may have in one launch."""

@@ -51,7 +51,7 @@ class Plan:
         if self._dry:
             return
         stream, profile = self.stream, self.stream.profile
-        program = programs.program(stream.queue, source_of(kernel, profile), profile.exact_divide)
+        program = programs.program(stream.queue, source_of(kernel, profile), *kernel.flags(profile))
         slots = kernel.slots(profile)
         max_rows = max(1, profile.max_buffer // _LONGEST_ROW)
         for launch in planner.launches(kernel, slots, jobs, piece or profile.piece, max_rows):

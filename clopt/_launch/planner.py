@@ -5,6 +5,7 @@ the table its row is. A row is a piece of a tensor, laid out as `Row` in kernels
 The dims of strided operands follow their row.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -17,6 +18,7 @@ from clopt._launch.kernel import Kernel
 from clopt._launch.place import Memory, Place
 
 SLOT_BITS = 8  # A row holds each operand as (offset in bytes << SLOT_BITS) | slot.
+_OPENING = 2**24  # elements that keep a fast GPU busy while the host enqueues the next launch
 
 
 class Job(NamedTuple):
@@ -84,6 +86,7 @@ def launches(
 ) -> Iterator[Launch]:
     """Cover each unit of each job once, with at most `piece` units and `max_rows` rows a launch."""
     draft, rows = _Draft(kernel, slots), 0
+    jobs, opening = _largest_first(list(jobs))
     for job in jobs:
         for start in range(0, job.count, piece):
             count = min(piece, job.count - start)
@@ -91,10 +94,22 @@ def launches(
                 place.at(0 if operand.strided else start // operand.per * operand.itemsize)
                 for operand, place in zip(kernel.operands, job.places, strict=True)
             ]
-            if rows == max_rows or draft.count + count > piece or not draft.has_slots_for(memory):
+            full = rows == max_rows or draft.count + count > piece or draft.count >= opening
+            if full or not draft.has_slots_for(memory):
                 yield draft.finish()
-                draft, rows = _Draft(kernel, slots), 0
+                draft, rows, opening = _Draft(kernel, slots), 0, math.inf
             draft.add(job, start, count, memory)
             rows += 1
     if rows:
         yield draft.finish()
+
+
+def _largest_first(jobs: list[Job]) -> tuple[list[Job], float]:
+    """The jobs, and after how many units to end the first launch.
+
+    NVIDIA takes 0.5 µs for each buffer of a launch, and the device idles until the first is in.
+    """
+    if sum(job.count for job in jobs) < 2 * _OPENING:
+        return jobs, math.inf
+    largest = max(range(len(jobs)), key=lambda k: jobs[k].count)
+    return [jobs.pop(largest), *jobs], _OPENING

@@ -141,9 +141,9 @@ def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
     if profile.serial:  # Its second look finds the row in cache.
         return _Teams(Shape(1, width), 1, 0, 64 if classes <= 1024 else 1)
     vectors = classes // width
-    for team, held in ((1, 0), (32, 8), (256, 8), (1024, 52 // width)):
-        if vectors <= team * max(held, 4):
-            break
+    team, held = (1, 0) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
+    if vectors > team * 8 and profile.max_group >= 512:  # 100 of NVIDIA's 128 registers
+        team, held = (256 if vectors <= 256 * 25 else 512), 25
     group = profile.group_of(max(team, profile.group))
     team = min(team, group)
     return _Teams(Shape(group, width), team, held, group // team)
@@ -198,6 +198,7 @@ def _add(plan: Plan, placed: dict[str, Placed], call: LossCall, flags: dict[str,
             ("classes",),
             (Argument("ignore_index", "long"), *arguments),
             tuple(context.items()),
+            rough=True,
         )
 
     divisor: Place | None = None

@@ -95,7 +95,7 @@ def allocate(members: Iterable[Member], new_buffer: arena.Allocate, profile: Pro
             [stored.nbytes for _, stored in requests],
             new_buffer,
             profile.max_buffer,
-            alignment=16 * dtype.itemsize if per == 1 else dtype.itemsize,
+            alignment=dtype.itemsize * (16 if per <= 1 and dtype != COUNTER else 1),
             span=per and profile.piece // per * dtype.itemsize,
         )
         for (member, stored), place in zip(requests, places, strict=True):

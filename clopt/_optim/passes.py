@@ -112,6 +112,7 @@ class _Compiler:
                 "spread": spread,
                 "starting": tuple(states),
             },
+            rough=any(kept.format.random for kept in states),
         )
         return Pass(kernel, "elements")
 

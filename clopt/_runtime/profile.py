@@ -40,10 +40,10 @@ class Profile:
     max_buffer: int = 2**27  # bytes
     max_arguments: int = 128
     max_group: int = 256
-    slots: int = 48  # distinct buffers of one operand in a launch; more cost more than a launch
-    group: int = 256
+    slots: int = 64  # distinct buffers of one operand in a launch; more cost more than a launch
+    group: int = 128
     turns: int = 2
-    reducing_turns: int = 8  # more than `turns`, to pay for the barriers
+    reducing_turns: int = 16  # more than `turns`, to pay for the barriers
     serial_chunk: int = 2**14
 
     @property
@@ -61,7 +61,7 @@ class Profile:
         if self.serial:
             return Shape(1, width, self.serial_chunk // (width * vectors), vectors)
         if block > 1:  # A whole block for each work-item takes many registers.
-            return Shape(self.group_of(self.group // 2), width, 1, vectors)
+            return Shape(self.group_of(self.group), width, 1, vectors)
         turns = self.reducing_turns if reduces else self.turns
         return Shape(self.group_of(self.group), width, turns)
 

@@ -23,7 +23,7 @@ from clopt._runtime.source import Source
 _lock = threading.RLock()
 _counts: Counter[str] = Counter()
 # Bounded, because a program keeps its context alive.
-_contexts: LRU[dict[tuple[int, str, bool], cl.Program]] = LRU(8)
+_contexts: LRU[dict[tuple[int, str, tuple[str, ...]], cl.Program]] = LRU(8)
 
 
 class CacheInfo(NamedTuple):
@@ -37,17 +37,15 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*(_counts[field] for field in CacheInfo._fields))
 
 
-def program(queue: cl.CommandQueue, source: Source, exact_divide: bool = False) -> cl.Program:
+def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
     with _lock:
         programs = _contexts.get(queue.context, dict)
-        key = (queue.device.int_ptr, source.text, exact_divide)
+        key = (queue.device.int_ptr, source.text, flags)
         if key in programs:
             _counts["memory_hits"] += 1
         else:
             # Without -w, PoCL prints a count of warnings about wide vectors.
-            options = ["-cl-std=CL1.2", "-w"]
-            options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * exact_divide
-            programs[key] = _load_or_compile(queue, source, options)
+            programs[key] = _load_or_compile(queue, source, ["-cl-std=CL1.2", "-w", *flags])
         return programs[key]
 
 

@@ -8,7 +8,9 @@ _MARK = re.compile("\0(\\d+)\0")
 _origins: list[tuple[str, int]] = []
 
 _COMMENT = re.compile(r"//[^\n\0]*|/\*.*?\*/", re.DOTALL)
-_DEFINED = re.compile(r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|} (\w+);)", re.MULTILINE)
+_DEFINED = re.compile(
+    r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|(?:}|typedef \w+) (\w+);)", re.MULTILINE
+)
 
 
 def mark(file: str, line: int) -> str:
