@@ -84,7 +84,7 @@ def declare(
     """A job's places are the variables' planes, then `operands`, then the sums' partials."""
     shape = profile.shape(
         max(2, *(variable.format.dtype.itemsize for variable in variables)),
-        max(variable.format.block for variable in variables),
+        max(variable.format.block if variable.writes else 1 for variable in variables),
         reduces=bool(sums),
     )
     partials = [

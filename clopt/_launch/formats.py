@@ -24,7 +24,7 @@ class Format:
     name: str  # of its template
     planes: tuple[Plane, ...]
     random: bool = False  # it stores by stochastic rounding
-    root: bool = False  # it holds the square root of a value that is never negative
+    unsigned: bool = False  # it holds a square, which is never negative
 
     @property
     def dtype(self) -> DType:
@@ -63,10 +63,10 @@ MOMENTS = {
     "bfloat16": (stochastic(BFLOAT16), stochastic(BFLOAT16)),
     "float16": (
         Format("float16", (Plane(FLOAT16), _SCALE), random=True),
-        Format("float16", (Plane(FLOAT16), _SCALE), random=True, root=True),
+        Format("float16", (Plane(FLOAT16), _SCALE), random=True, unsigned=True),
     ),
     "int8": (
         Format("int8", (Plane(INT8), _SCALE), random=True),
-        Format("int8", (Plane(UINT8), _SCALE), random=True, root=True),
+        Format("int8", (Plane(UINT8), _SCALE), random=True, unsigned=True),
     ),
 }

@@ -142,8 +142,8 @@ def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
         return _Teams(Shape(1, width), 1, 0, 64 if classes <= 1024 else 1)
     vectors = classes // width
     team, held = (1, 0) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
-    if vectors > team * 8 and profile.max_group >= 512:  # 100 of NVIDIA's 128 registers
-        team, held = (256 if vectors <= 256 * 25 else 512), 25
+    if vectors > team * 8 and profile.max_group >= 512:
+        team, held = 512, 25 if width <= 4 else 13  # as much as NVIDIA's registers can hold
     group = profile.group_of(max(team, profile.group))
     team = min(team, group)
     return _Teams(Shape(group, width), team, held, group // team)

@@ -40,10 +40,12 @@ class Profile:
     max_buffer: int = 2**27  # bytes
     max_arguments: int = 128
     max_group: int = 256
-    slots: int = 64  # distinct buffers of one operand in a launch; more cost more than a launch
+    slots: int = 96  # distinct buffers of one operand in a launch; more cost more than a launch
     group: int = 128
     turns: int = 2
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
+    block_group: int = 256
+    block_width: int = 8
     serial_chunk: int = 2**14
 
     @property
@@ -56,14 +58,15 @@ class Profile:
 
     def shape(self, itemsize: int, block: int = 1, reduces: bool = False) -> Shape:
         """The shape for elements of at most `itemsize` bytes, `block` of which go together."""
-        width = 16 if self.serial or block > 1 else 16 // itemsize
-        vectors = max(1, block // width)
         if self.serial:
-            return Shape(1, width, self.serial_chunk // (width * vectors), vectors)
-        if block > 1:  # A whole block for each work-item takes many registers.
-            return Shape(self.group_of(self.group), width, 1, vectors)
+            vectors = max(1, block // 16)
+            return Shape(1, 16, self.serial_chunk // (16 * vectors), vectors)
+        if block > 1:
+            # Neighbours share a block. For one work-item it is more code than a GPU's cache holds.
+            group, width = self.group_of(self.block_group), self.block_width
+            return Shape(group, width, 1, max(1, block // (width * group)))
         turns = self.reducing_turns if reduces else self.turns
-        return Shape(self.group_of(self.group), width, turns)
+        return Shape(self.group_of(self.group), 16 // itemsize, turns)
 
 
 def _power_of_two_within(limit: int) -> int:
