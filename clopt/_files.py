@@ -16,7 +16,10 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
     """
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        partial.touch()
+        mode = (path if path.exists() else partial).stat().st_mode
         yield partial
+        partial.chmod(mode)  # A writer that makes its own temporary file leaves it private.
         if durable:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())

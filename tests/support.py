@@ -1,12 +1,14 @@
 """Small helpers that several test files share."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import clopt
 from clopt._arrays import _on_host
@@ -82,3 +84,24 @@ def run(*command, cwd=None, check=True, **variables):
 
 def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def torchrun(script, *arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    return python(
+        "-m", "torch.distributed.run", *where, script, *arguments, GLOO_SOCKET_IFNAME=loopback
+    )
+
+
+def mpiexec(ranks, script, *arguments):
+    """The launcher of the mpich wheel, kept to this machine."""
+    launcher = Path(sys.executable).with_name("mpiexec")
+    if not launcher.exists():
+        pytest.skip("needs the mpich package")
+    where = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", ranks]
+    transport = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    return run(launcher, *where, sys.executable, "-m", "mpi4py", script, *arguments, **transport)

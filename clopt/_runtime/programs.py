@@ -8,8 +8,10 @@ import threading
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
+import platformdirs
 import pyopencl as cl
 
 from clopt._errors import BuildError, DeviceError
@@ -52,12 +54,19 @@ def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
 def kernel(built: cl.Program, name: str) -> cl.Kernel:
     """A new kernel object, whose arguments nobody else sets."""
     with _lock:
-        try:
-            return cl.Kernel(built, name)
-        except (OSError, sqlite3.Error):
-            # pyopencl keeps its own cache of Python glue, and raises if that folder is unusable.
-            vars(cl)["_PYOPENCL_NO_CACHE"] = True
-            return cl.Kernel(built, name)
+        # pyopencl keeps a cache of Python glue, and raises if it cannot use that one.
+        if _user_cache_is_writable():
+            with suppress(OSError, sqlite3.Error):
+                return cl.Kernel(built, name)
+        vars(cl)["_PYOPENCL_NO_CACHE"] = True
+        return cl.Kernel(built, name)
+
+
+@cache
+def _user_cache_is_writable() -> bool:
+    folder = platformdirs.user_cache_path()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def probe() -> Source:
