@@ -1,5 +1,8 @@
 """The training step on any OpenCL device: loss, gradient scaling and clipping, and update."""
 
+import importlib as _importlib
+import typing as _typing
+
 from clopt import schedules
 from clopt._arrays import to_device, zeros_like
 from clopt._errors import BuildError, CheckpointError, DeviceError, Error
@@ -78,3 +81,12 @@ __all__ = [
     "zero_grads",
     "zeros_like",
 ]
+
+
+if not _typing.TYPE_CHECKING:  # A type checker should still catch a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        """The adapters import their frameworks, so they are imported at first use."""
+        if name in ("torch", "tinygrad", "mpi"):
+            return _importlib.import_module(f"clopt.{name}")
+        raise AttributeError(f"module 'clopt' has no attribute {name!r}")

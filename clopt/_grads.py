@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from clopt import _checks
@@ -72,6 +72,13 @@ def accumulate(totals: Arrays, grads: Arrays, scale: float = 1.0) -> None:
         addends = flatten(grads)[1]
         if len(addends) != len(sums):
             raise ValueError(f"{len(addends)} grads for {len(sums)} totals; pass None for a gap")
+    over_pairs("accumulate", keys, sums, addends, scale)
+
+
+def over_pairs(
+    name: str, keys: Sequence[Any] | None, sums: list[Any], addends: list[Any], scale: float = 1.0
+) -> None:
+    """Accumulate, or copy, each addend that is not None into its sum."""
 
     def gather() -> Batch:
         batch = Batch(stream)
@@ -87,20 +94,20 @@ def accumulate(totals: Arrays, grads: Arrays, scale: float = 1.0) -> None:
         found = extents((pair[0] for pair in pairs), True) + extents((p[1] for p in pairs), False)
         refuse_overlap(found, "give each total its own")
         for total, grad in pairs:
-            batch.add(total, writes=True)
+            batch.add(total, reads=name != "copy", writes=True)
             batch.add(grad, total.layout.order)
         return batch
 
     def build(batch: Batch) -> Plan:
         plan = Plan(stream)
-        maps.add_accumulate(plan, batch.present[::2], batch.present[1::2])
+        maps.add_pairs(plan, name, batch.present[::2], batch.present[1::2])
         return plan
 
     with guard:
         arrays = sums + addends
         stream = stream_for(arrays)
         with (replay := shared_replay(stream)).lock:
-            batch, plan = replay.find("accumulate", arrays, gather, build)
+            batch, plan = replay.find(name, arrays, gather, build)
             plan.run(batch, {"scale": scale})
 
 

@@ -38,8 +38,8 @@ class LossScaler:
     ) -> None:
         least = _checks.number("min_scale", min_scale, _SCALES)
         most = _checks.number("max_scale", max_scale, _SCALES)
-        self._initial = _checks.number("init_scale", init_scale, _SCALES)
-        if not least <= self._initial <= most:
+        first = _checks.number("init_scale", init_scale, _SCALES)
+        if not least <= first <= most:
             raise ValueError(
                 f"init_scale ({init_scale}) must lie between min_scale ({min_scale}) and "
                 f"max_scale ({max_scale}); move the bound too"
@@ -51,6 +51,7 @@ class LossScaler:
             "min_scale": least,
             "max_scale": most,
         }
+        self._initial = (first, 0)
         self._placed: tuple[Array, Batch] | None = None
         self._owner: Callable[[], object] = lambda: None
 
@@ -65,9 +66,17 @@ class LossScaler:
         with guard:
             return (self._placed or self._place(stream_of(default_queue())))[0]
 
+    def __getstate__(self) -> tuple[object, object]:
+        return self._settings, tuple(self._read().values())
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        """A copy goes on from the same scale, and serves no optimizer yet."""
+        self._settings, self._initial = state
+        self._placed, self._owner = None, lambda: None
+
     def _place(self, stream: Stream) -> tuple[Array, Batch]:
         if self._placed is None:
-            buffer = stream.constant(np.array([(self._initial, 0)], _STATE))
+            buffer = stream.constant(np.array([self._initial], _STATE))
             array = Array(stream.queue, (), np.float32, data=buffer)
             batch = Batch(stream)
             batch.events.lists.append(array.events)
@@ -84,10 +93,10 @@ class LossScaler:
             raise ValueError("this scaler already serves an optimizer; give each its own")
 
     def _serve(self, owner: object) -> None:
-        self._owner = weakref.ref(owner)
+        self._owner = (lambda: None) if owner is None else weakref.ref(owner)
 
     def _read(self) -> dict[str, Any]:
-        state = np.array([(self._initial, 0)], _STATE)
+        state = np.array([self._initial], _STATE)
         if self._placed:
             array, batch = self._placed
             buffer: Any = array.base_data

@@ -10,7 +10,7 @@ from support import FORMATS, bits, device, frozen, host, joined, normal
 from table import TABLE, merged, options_of, reference, train, weights
 
 import clopt
-from clopt._bench.workloads import optimizers
+from clopt._adapters import built_in
 
 TOLERANCE = 2e-5  # of the distance that the weights moved, or of 1 if that is less
 
@@ -27,7 +27,7 @@ def error(got, wanted, start):
 
 
 def test_the_table_has_every_optimizer_and_option():
-    assert set(TABLE) == set(optimizers())
+    assert set(TABLE) == set(built_in())
     for name, (_, chains) in TABLE.items():
         tried = {option for chain in chains for option in chain[-1]} | {"lr"}
         # t0 moves only the average, which has a test of its own.

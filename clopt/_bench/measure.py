@@ -12,7 +12,7 @@ import pyopencl as cl
 import clopt
 from clopt._bench import ours
 from clopt._bench.ours import Trial
-from clopt._bench.workloads import Workload, gpt2
+from clopt._bench.workloads import Step, Workload, gpt2
 from clopt._runtime.profile import is_cpu
 
 _IN_A_ROW = 5
@@ -28,6 +28,7 @@ def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
     for _ in range(rounds):
         for trial, its_samples in zip(trials, samples, strict=True):
             for call in range(-2, _IN_A_ROW):
+                trial.prepare()
                 start = time.perf_counter()
                 trial.run()
                 returned = time.perf_counter()
@@ -42,7 +43,7 @@ def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
 
 class Bench:
     def __init__(self, queue: cl.CommandQueue, rounds: int, shrink: int, peers: bool) -> None:
-        self._queue, self._rounds = queue, rounds
+        self._queue, self._rounds, self._peers = queue, rounds, peers
         device = queue.device
         self.about: dict[str, Any] = {
             "device": device.name,
@@ -63,15 +64,27 @@ class Bench:
 
     def rows(self, workloads: Sequence[Workload], compiles: bool) -> Iterator[dict[str, Any]]:
         for workload in workloads:
-            yield self._row(workload, compiles)
+            if trials := self._trials(workload, compiles):
+                yield self._row(workload, trials.pop("clopt"), trials)
+            del trials  # The next workload needs the memory.
 
-    def _row(self, workload: Workload, compiles: bool) -> dict[str, Any]:
-        others: dict[str, Trial] = {}
+    def _trials(self, workload: Workload, compiles: bool) -> dict[str, Trial]:
+        """None at all for an adapter whose framework cannot use this device."""
+        through = workload.through if isinstance(workload, Step) else None
+        if isinstance(workload, Step) and through == "tinygrad":
+            if not (self._peers and find_spec("tinygrad")):
+                return {}
+            from clopt._bench import tinygrad_peer
+
+            return tinygrad_peer.trials(self._queue.device, workload)
+        trials = {}
         if self._torch_device is not None:
             from clopt._bench import peers
 
-            others = peers.trials(self._torch_device, workload, compiles)
-        own = ours.trial(self._queue, workload)
+            trials = peers.trials(self._torch_device, workload, compiles)
+        return trials if through else trials | {"clopt": ours.trial(self._queue, workload)}
+
+    def _row(self, workload: Workload, own: Trial, others: dict[str, Trial]) -> dict[str, Any]:
         (ms, host_ms), *theirs = medians([own, *others.values()], self._rounds)
         speed = own.nbytes / ms / 1e6
         return {

@@ -24,6 +24,7 @@ class Trial(NamedTuple):
     run: Callable[[], object]
     wait: Callable[[], object]
     nbytes: int = 0  # that it has to read and write
+    prepare: Callable[[], object] = lambda: None  # before each call, and not timed
 
 
 @cache
@@ -53,10 +54,14 @@ def _step(queue: cl.CommandQueue, step: Step) -> Trial:
     if step.packed:
         params, grads = clopt.to_device(params), clopt.to_device(grads)
     optimizer = getattr(clopt, step.optimizer)(params, **step.options)
-    count, weights = sum(p.size for p in params), sum(p.nbytes for p in params)
-    nbytes = (4 if "max_grad_norm" in step.options else 3) * weights + 2 * optimizer.state_nbytes
-    nbytes += EARLIER_PASSES.get(step.optimizer, 0) * count
-    return Trial(lambda: optimizer.step(grads), queue.finish, nbytes)
+    return Trial(lambda: optimizer.step(grads), queue.finish, traffic(step, optimizer.state_nbytes))
+
+
+def traffic(step: Step, state_nbytes: int) -> int:
+    """Weights and state are read and written. Gradients are read, and once more to clip."""
+    count = sum(map(math.prod, step.shapes))
+    each = (4 if "max_grad_norm" in step.options else 3) * np.dtype(step.dtype).itemsize
+    return (each + EARLIER_PASSES.get(step.optimizer, 0)) * count + 2 * state_nbytes
 
 
 def _loss(queue: cl.CommandQueue, loss: Loss) -> Trial:
@@ -76,7 +81,7 @@ def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
     source, target = _random(queue, ((count,),) * 2, "float32", 1.0)
     batch, plan = Batch(stream), Plan(stream)
     placed = [batch.add(describe(stream, "copy", array)) for array in (source, target)]
-    maps.add_copy(plan, placed[:1], placed[1:])
+    maps.add_pairs(plan, "copy", placed[1:], placed[:1])
     return [
         Trial(run, queue.finish, 2 * source.nbytes)
         for run in (

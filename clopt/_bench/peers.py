@@ -1,5 +1,6 @@
 """Each workload as torch and its neighbours run it, on the same processor."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -8,7 +9,7 @@ from typing import Any
 import pyopencl as cl
 import torch
 
-from clopt._bench.ours import Trial
+from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step, Workload
 from clopt._runtime.profile import is_cpu
 
@@ -43,7 +44,24 @@ def trials(device: torch.device, workload: Workload, compiles: bool) -> dict[str
         runs = _steps(device, workload, compiles)
     else:
         runs = _losses(device, workload, compiles)
-    return {name: Trial(run, wait) for name, run in runs}
+    found = {name: Trial(run, wait) for name, run in runs}
+    if isinstance(workload, Step) and workload.through:
+        found["clopt"] = _adapted(device, workload, wait)
+    return found
+
+
+def _adapted(device: torch.device, step: Step, wait: Run) -> Trial:
+    params = _params(device, step)
+    kind = getattr(importlib.import_module("clopt.torch"), step.optimizer)
+    optimizer = kind(params, offload=step.through == "offload", **step.options)
+    spares = [torch.randn_like(param).mul_(1e-3) for param in params if param.is_cpu]
+
+    def move_gradients() -> None:
+        """On a CPU each backward pass makes new ones, so nothing of the last step can be reused."""
+        for index, spare in enumerate(spares):
+            spares[index], params[index].grad = params[index].grad, spare  # type: ignore[assignment]
+
+    return Trial(optimizer.step, wait, traffic(step, optimizer.state_nbytes), move_gradients)
 
 
 def _params(device: torch.device, step: Step) -> list[torch.Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import clopt
+from clopt._adapters import built_in
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -27,6 +27,7 @@ class Step:
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     packed: bool = False  # by to_device; otherwise each tensor has its own buffer
+    through: str | None = None  # an adapter: "torch", "offload" or "tinygrad"
     compiled: bool = False  # torch.compile is its strongest peer
 
 
@@ -41,17 +42,13 @@ class Loss:
 
 Workload = Step | Loss
 
+CENTERED = {"centered": True, "momentum": 0.9}
 SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
 SIX_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8"}
 ALL_BFLOAT16 = {"master_bits": 16, "state_dtype": "bfloat16"}
 
 # Bytes of each float32 element that a rule's earlier passes read.
 EARLIER_PASSES = {"LAMB": 16, "LARS": 8, "Adafactor": 16}
-
-
-def optimizers() -> list[str]:
-    named = ((name, getattr(clopt, name)) for name in clopt.__all__)
-    return [name for name, value in named if hasattr(value, "_declaration")]
 
 
 def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
@@ -72,7 +69,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
                 "RMSprop, centered, momentum",
                 model,
                 "RMSprop",
-                {"centered": True, "momentum": 0.9},
+                CENTERED,
                 compiled=True,
             ),
             narrow("AdamW, all bfloat16", ALL_BFLOAT16),
@@ -83,7 +80,21 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Loss("cross-entropy, 50257 classes", rows, 50257, compiled=True),
             Loss("cross-entropy, bfloat16", rows, 50304, "bfloat16"),
         ],
-        "optimizers": [Step(name, model, name, needs.get(name, {})) for name in optimizers()],
+        "optimizers": [Step(name, model, name, needs.get(name, {})) for name in sorted(built_in())],
+        "adapters": [
+            Step("clopt.torch AdamW", model, through="torch"),
+            Step("clopt.torch RMSprop", model, "RMSprop", CENTERED, through="torch"),
+            Step(
+                "clopt.torch AdamW in 7 bytes",
+                model,
+                "AdamW",
+                SEVEN_BYTES,
+                "bfloat16",
+                through="torch",
+            ),
+            Step("clopt.torch AdamW, offloaded", model, through="offload"),
+            Step("clopt.tinygrad AdamW", model, through="tinygrad"),
+        ],
         "formats": [
             narrow("float32, bfloat16 state", {"state_dtype": "bfloat16"}, "float32"),
             narrow("float32, int8 state", {"state_dtype": "int8"}, "float32"),

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import clopt
-from clopt._bench.workloads import optimizers
+from clopt._adapters import built_in
 from clopt._dtypes import FLOATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = [name.lower() for name in optimizers()]
+    names = [name.lower() for name in built_in()]
     parser.add_argument(
         "optimizer", type=str.lower, choices=names, metavar="OPTIMIZER", help=", ".join(names)
     )
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name = next(name for name in optimizers() if name.lower() == arguments.optimizer)
+    name = next(name for name in built_in() if name.lower() == arguments.optimizer)
     options = {"lr": 1e-3} | dict(map(_option, arguments.option))
     print(getattr(clopt, name)([np.zeros((2, 2), arguments.dtype)], **options).source(), end="")
     return 0

@@ -51,22 +51,15 @@ def add_in_place(
     elements.add_all(plan, work)
 
 
-def add_copy(plan: Plan, sources: Sequence[Placed], targets: Sequence[Placed]) -> None:
+def add_pairs(plan: Plan, name: str, targets: Sequence[Placed], sources: Sequence[Placed]) -> None:
+    """Run "copy", or "accumulate" with its number `scale`, on pairs placed in the same order."""
+    adds = name == "accumulate"
     work = []
-    for source, target in zip(sources, targets, strict=True):
+    for target, source in zip(targets, sources, strict=True):
         variables = (
             elements.users("source", source),
-            elements.users("target", target, reads=False, writes=True),
+            elements.users("target", target, reads=adds, writes=True),
         )
-        kernel = _kernel(plan.stream.profile, "copy", variables, (), None)
+        kernel = _kernel(plan.stream.profile, name, variables, ("scale",) * adds, None)
         work.append((kernel, Job(source.layout.size, [source.place, target.place])))
-    elements.add_all(plan, work)
-
-
-def add_accumulate(plan: Plan, totals: Sequence[Placed], grads: Sequence[Placed]) -> None:
-    work = []
-    for total, grad in zip(totals, grads, strict=True):
-        variables = elements.users("total", total, writes=True), elements.users("g", grad)
-        kernel = _kernel(plan.stream.profile, "accumulate", variables, ("scale",), None)
-        work.append((kernel, Job(total.layout.size, [total.place, grad.place])))
     elements.add_all(plan, work)

@@ -37,6 +37,6 @@ def averages(roster: Roster) -> list[Any]:
         else:
             sources.append(Placed(weights[k].layout, roster.weights.fixed(weights[k].place)))
     plan = Plan(stream)
-    maps.add_copy(plan, sources, batch.present)
+    maps.add_pairs(plan, "copy", batch.present, sources)
     plan.run(batch, {}, roster.weights)
     return copies

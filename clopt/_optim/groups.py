@@ -101,7 +101,7 @@ class Group:
         overrides = {name: value for name, value in given.items() if name != "params"}
         refuse_unknown(f"a group of {declaration.name}", overrides, defaults)
         self._declaration = declaration
-        self.names, self.arrays = _named(given["params"])
+        self.names, self.arrays = named_tensors(given["params"])
         self.live: dict[str, Any] = {"params": list(self.arrays)}
         if self.names:
             self.live["param_names"] = list(self.names)
@@ -145,7 +145,7 @@ class Group:
         return float(lr)
 
 
-def _named(params: Any) -> tuple[list[str], list[Any]]:
+def named_tensors(params: Any) -> tuple[list[str], list[Any]]:
     if isinstance(params, Mapping):
         members = list(params.items())
     else:

@@ -86,11 +86,6 @@ def _scratch(
 def _measure(work: Work) -> None:
     """Add the fields by which an element finds its row, column and matrix."""
     weight = work.member.weight
-    if len(weight.layout.shape) < 2:
-        raise ValueError(
-            f"{weight.label} has no rows and columns; in the rule, put such sections "
-            "under {% if matrix %}"
-        )
     if weight.layout.size > MOST_ELEMENTS or work.places["p"].span or work.places["g"].span:
         raise ValueError(
             f"{weight.label} is too large for sums by row and column, which need it in one "

@@ -5,8 +5,6 @@ from typing import Any
 
 from clopt._errors import CheckpointError
 from clopt._optim.declare import Declaration
-from clopt._optim.members import Member
-from clopt._optim.roster import Roster
 
 Saved = Mapping[str, Any]
 
@@ -36,15 +34,14 @@ def require_same_optimizer(
 
 
 def match_tensors(
-    members: Sequence[Member], about: Saved | None, groups: Sequence[Saved]
+    own: Sequence[str | None], about: Saved | None, groups: Sequence[Saved]
 ) -> list[Any]:
-    """Each member's key in the saved state: by name if both sides have names, else by position."""
+    """Each tensor's key in the saved state: by name if both sides have names, else by position."""
     keys = [key for group in groups for key in group["params"]]
     if about is None:
         names = [name for group in groups for name in group.get("param_names", ())]
     else:
         names = [about["weights"][key]["name"] for key in keys]
-    own = [member.name for member in members]
     if len(names) == len(keys) and None not in names and None not in own:
         by_name = dict(zip(names, keys, strict=True))
         for name in own:
@@ -53,20 +50,20 @@ def match_tensors(
         if extra := by_name.keys() - set(own):
             raise CheckpointError(f"the saved state has {min(extra)!r}, and the optimizer has not")
         return [by_name[name] for name in own]
-    if len(keys) != len(members):
-        raise CheckpointError(f"the state was saved for {len(keys)} tensors, not {len(members)}")
+    if len(keys) != len(own):
+        raise CheckpointError(f"the state was saved for {len(keys)} tensors, not {len(own)}")
     return keys
 
 
-def match_groups(roster: Roster, keys: Sequence[Any], groups: Sequence[Saved]) -> list[Saved]:
-    """For each group, the saved one that held its tensors."""
-    if len(groups) != len(roster.groups):
-        raise CheckpointError(
-            f"the state was saved with {len(groups)} groups, not {len(roster.groups)}"
-        )
-    homes = {key: number for number, group in enumerate(groups) for key in group["params"]}
+def match_groups(
+    homes: Sequence[int], count: int, keys: Sequence[Any], groups: Sequence[Saved]
+) -> list[Saved]:
+    """For each of `count` groups, the saved one that held its tensors. `homes` has each one's."""
+    if len(groups) != count:
+        raise CheckpointError(f"the state was saved with {len(groups)} groups, not {count}")
+    saved_homes = {key: number for number, group in enumerate(groups) for key in group["params"]}
     found: dict[int, int] = {}
-    for member, key in zip(roster.members, keys, strict=True):
-        if found.setdefault(member.group, homes[key]) != homes[key]:
-            raise CheckpointError(f"{member.weight.label} was saved in another group")
-    return [groups[found.get(number, number)] for number in range(len(groups))]
+    for index, (home, key) in enumerate(zip(homes, keys, strict=True)):
+        if found.setdefault(home, saved_homes[key]) != saved_homes[key]:
+            raise CheckpointError(f"params[{index}] was saved in another group than its neighbours")
+    return [groups[found.get(number, number)] for number in range(count)]

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 from clopt import _checks
 from clopt._errors import Error
 from clopt._launch.arena import Allocate
-from clopt._launch.stream import Stream
 from clopt._launch.tensors import AnyArray, stream_for
 from clopt._optim import file, members, restore, snapshot
 from clopt._optim.averages import averages
@@ -33,7 +32,7 @@ from clopt._runtime.driver import guard
 Rate = float | Callable[[int], float]
 Grads = Iterable[AnyArray | None] | Mapping[str, AnyArray | None]
 
-_DEFAULT: Any = inspect.Parameter.empty
+DEFAULT: Any = inspect.Parameter.empty
 _STEP, _STEP_AND_ZERO = Stages(), Stages(zero=True)
 
 
@@ -53,6 +52,10 @@ class Optimizer:
     states: ClassVar[Mapping[str, State]] = {}
 
     _declaration: ClassVar[Declaration]
+    # An adapter sets these before __init__: to put state where its framework can see it, and
+    # when it passes only some of a model's tensors, or none.
+    _allocate: Allocate | None = None
+    _whole_model = True
 
     @staticmethod
     def check(options: Mapping[str, Any]) -> None:
@@ -80,30 +83,31 @@ class Optimizer:
         if cls.__init__ is Optimizer.__init__:
             cls.__signature__ = signature_of(cls._declaration)  # type: ignore[attr-defined]
 
-    def __init__(self, params: Any, lr: Rate = _DEFAULT, **options: Any) -> None:
+    def __init__(self, params: Any, lr: Rate = DEFAULT, **options: Any) -> None:
         if not hasattr(self, "_declaration"):
             raise TypeError(f"{type(self).__name__} must set `template` and `hyperparameters`")
         declaration = self._declaration
         defaults = defaults_of(declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
-        options = defaults | GLOBAL | options | ({} if lr is _DEFAULT else {"lr": lr})
+        options = defaults | GLOBAL | options | ({} if lr is DEFAULT else {"lr": lr})
         # A default that every group overrides is checked all the same.
         self._defaults = {
-            name: value if value is _DEFAULT else checked_option(declaration, name, value)
+            name: value if value is DEFAULT else checked_option(declaration, name, value)
             for name, value in options.items()
             if name in defaults
         }
         groups = [Group(declaration, given, self._defaults) for given in as_groups(params)]
         seed = _checks.integer("seed", options["seed"], -(2**63), 2**64 - 1)
         missing = _checks.choice("missing_grad", options["missing_grad"], ("skip", "error"))
-        self._require_sense(groups)
+        if self._whole_model:
+            _require_sense(groups)
         self._lock = threading.RLock()
         with guard:
             stream = stream_for((a for group in groups for a in group.arrays), options["queue"])
             judge = Judge(
                 stream, options["max_grad_norm"], options["scaler"], options["skip_nonfinite"]
             )
-            roster = Roster(declaration, stream, self._allocator(stream))
+            roster = Roster(declaration, stream, self._allocate or stream.allocate)
             roster.add(groups)
         self._engine = Engine(roster, judge, seed, require_grads=missing == "error")
         if judge.scaler:
@@ -205,26 +209,23 @@ class Optimizer:
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer cannot be pickled or copied; use state_dict() or save()")
 
-    def _allocator(self, stream: Stream) -> Allocate:
-        """Where state goes. An adapter puts it where its framework can see it."""
-        return stream.allocate
-
     def _require_training(self) -> None:
         if not self._engine.training:
             raise Error("the weights are in their form for evaluation; call train() first")
 
-    def _require_sense(self, groups: list[Group]) -> None:
-        arrays = [array for group in groups for array in group.arrays]
-        if not arrays:
-            raise ValueError("params is empty; if it is a generator, it may have been used up")
-        narrow = any(
-            getattr(array, "dtype", None) is None or array.dtype.itemsize <= 2 for array in arrays
+
+def _require_sense(groups: list[Group]) -> None:
+    arrays = [array for group in groups for array in group.arrays]
+    if not arrays:
+        raise ValueError("params is empty; if it is a generator, it may have been used up")
+    narrow = any(
+        getattr(array, "dtype", None) is None or array.dtype.itemsize <= 2 for array in arrays
+    )
+    if not narrow and any(group.options["master_bits"] != 32 for group in groups):
+        raise ValueError(
+            "master_bits and stochastic_rounding are for 16-bit weights, and there are none; "
+            "convert the weights to bfloat16 or float16, or leave these options out"
         )
-        if not narrow and any(group.options["master_bits"] != 32 for group in groups):
-            raise ValueError(
-                "master_bits and stochastic_rounding are for 16-bit weights, and there are none; "
-                "convert the weights to bfloat16 or float16, or leave these options out"
-            )
 
 
 def signature_of(declaration: Declaration, **more: Any) -> inspect.Signature:

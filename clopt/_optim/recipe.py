@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from clopt._dtypes import FLOAT32, DType, arithmetic
+from clopt._errors import BuildError
 from clopt._launch import formats
 from clopt._launch.formats import Format
 from clopt._launch.layout import Layout
@@ -94,6 +95,12 @@ def _recipe(
     matrix: bool,
 ) -> Recipe:
     parsed = rule_of(declaration.template, structure, dtype, matrix)
+    lines = [s for s in parsed.sections if s.level not in ("element", "tensor")]
+    if lines and not matrix:
+        raise BuildError(
+            f"{lines[0].where}: a tensor of fewer than two axes has no {lines[0].level}; "
+            "put this section under {% if matrix %}"
+        )
     names = [name for name in all_states(declaration) if name in parsed.words]
     states = tuple(kept_as(declaration, structure, name, dtype) for name in names)
     parsed.require_order({kept.name: kept.per for kept in states})

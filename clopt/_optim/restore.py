@@ -26,19 +26,20 @@ from clopt._optim.roster import Roster
 def load_state_dict(engine: Engine, saved: Mapping[str, Any]) -> None:
     roster = engine.roster
     engine.refresh()
-    with _well_formed():
+    with well_formed():
         if not (isinstance(saved, Mapping) and {"state", "param_groups"} <= saved.keys()):
             raise CheckpointError('a state dict is a mapping with "state" and "param_groups"')
         about, groups = saved.get("clopt"), saved["param_groups"]
         if about is not None:
             snapshot.require_version(about["version"])
         require_same_optimizer(roster.declaration, about, groups)
-        keys = match_tensors(roster.members, about, groups)
+        keys = match_tensors([member.name for member in roster.members], about, groups)
         if stray := saved["state"].keys() - set(keys):
             raise CheckpointError(f"there is state for tensor {stray.pop()!r}, which no group has")
+        homes = [member.group for member in roster.members]
         options = {
             k: roster.groups[k].checked(_merged(roster.groups[k].options, group))
-            for k, group in enumerate(match_groups(roster, keys, groups))
+            for k, group in enumerate(match_groups(homes, len(roster.groups), keys, groups))
         }
         revised, fitted = [], []
         for member, key in zip(roster.revised(options), keys, strict=True):
@@ -59,7 +60,7 @@ def load_state_dict(engine: Engine, saved: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _well_formed() -> Iterator[None]:
+def well_formed() -> Iterator[None]:
     try:
         yield
     except KeyError as error:
@@ -90,7 +91,7 @@ def accept(
         raise CheckpointError(
             f"{label} has shape {layout.shape}, but was saved with shape {tuple(weight['shape'])}"
         )
-    with _well_formed():
+    with well_formed():
         arrays = {key: as_array(value) for key, value in saved.items() if value is not None}
         step = _step(label, arrays.pop("step", None), bool(arrays), member)
         residual = arrays.pop(RESIDUAL, None)

@@ -1,6 +1,7 @@
 """An optimizer's weights, groups and state, and the changes that they can go through."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,14 @@ from clopt._launch import arena
 from clopt._launch.batch import Batch
 from clopt._launch.overlap import Occupied
 from clopt._launch.stream import Stream
-from clopt._launch.tensors import describe
+from clopt._launch.tensors import Tensor, describe
 from clopt._optim import entries, members
 from clopt._optim.declare import Declaration
 from clopt._optim.groups import Group, split_params
 from clopt._optim.members import Member
 from clopt._optim.recipe import Structure, kept_as, recipe_of, structure_of
 
-_SHARED_WEIGHTS = "list a tied weight once, and add its gradients together"
+TIED_WEIGHTS = "list a tied weight once, and add its gradients together"
 
 
 class Roster:
@@ -28,8 +29,10 @@ class Roster:
         self.members: list[Member] = []
         self.version = 0  # Plans made for an earlier one are void.
         self.names: dict[str, int] | None = None  # if every weight has one
+        # Where a framework shares the state's memory, this borrows it for a conversion.
+        self.turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self.weights = Batch(stream)
-        self.occupied = Occupied([], _SHARED_WEIGHTS)
+        self.occupied = Occupied([], TIED_WEIGHTS)
 
     def add(self, groups: Sequence[Group]) -> None:
         added: list[Member] = []
@@ -40,9 +43,7 @@ class Roster:
             ):
                 index = len(self.members) + len(added)
                 label = f"params[{index if name is None else name!r}]"
-                weight = describe(self.stream, label, array, writes=True)
-                if not weight.layout.dense:
-                    raise ValueError(f"{label} has gaps between its elements; pass a dense copy")
+                weight = self._weight(label, array)
                 recipe = recipe_of(self.declaration, group.structure, offered, weight.layout)
                 states = {kept.name: kept for kept in recipe.states}
                 added.append(Member(weight, name, number, index, recipe, states))
@@ -51,15 +52,34 @@ class Roster:
         for index, member in enumerate(everyone):
             if member.name is not None and names.setdefault(member.name, index) != index:
                 raise ValueError(f"two weights are named {member.name!r}; rename one")
-        occupied = Occupied((member.weight for member in everyone), _SHARED_WEIGHTS)
-        weights = Batch(self.stream)
-        for member in everyone:
-            weights.add(member.weight, writes=True)
+        weights, occupied = self._placed(everyone)
         members.allocate(added, self._allocate, self.stream.profile)
         self.groups += groups
         self.weights, self.occupied = weights, occupied
         self.names = names if len(names) == len(everyone) else None
         self.commit(everyone)
+
+    def move(self, arrays: Sequence[Any]) -> None:
+        """Follow weights that their framework has put in other memory, laid out as before."""
+        everyone = [
+            replace(member, weight=self._weight(member.weight.label, array))
+            for member, array in zip(self.members, arrays, strict=True)
+        ]
+        self.weights, self.occupied = self._placed(everyone)
+        self.commit(everyone)
+
+    def _weight(self, label: str, array: object) -> Tensor:
+        weight = describe(self.stream, label, array, writes=True)
+        if not weight.layout.dense:
+            raise ValueError(f"{label} has gaps between its elements; pass a dense copy")
+        return weight
+
+    def _placed(self, everyone: Sequence[Member]) -> tuple[Batch, Occupied]:
+        occupied = Occupied((member.weight for member in everyone), TIED_WEIGHTS)
+        weights = Batch(self.stream)
+        for member in everyone:
+            weights.add(member.weight, writes=True)
+        return weights, occupied
 
     def commit(self, everyone: list[Member]) -> None:
         self.members = everyone
@@ -77,10 +97,11 @@ class Roster:
         ):
             revised = self.revised(edits)
             self.allocate(revised)
-            for old, new in zip(self.members, revised, strict=True):
-                if any(new.places.get(key) != had for key, had in old.places.items()):
-                    (entry,) = entries.read(self.stream, [old])
-                    entries.write(self.stream, [new], [entries.fit(self.stream, new, entry)])
+            with self.turn():
+                for old, new in zip(self.members, revised, strict=True):
+                    if any(new.places.get(key) != had for key, had in old.places.items()):
+                        (entry,) = entries.read(self.stream, [old])
+                        entries.write(self.stream, [new], [entries.fit(self.stream, new, entry)])
             self.commit(revised)
         for k, options in edits.items():
             self.groups[k].adopt(options)

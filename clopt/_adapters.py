@@ -1,0 +1,54 @@
+"""Giving every optimizer, a user's own included, a twin in a framework's form."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from clopt._optim.optimizer import Optimizer, signature_of
+
+
+def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
+    """Every optimizer that has been declared, earlier ones first."""
+    for child in kind.__subclasses__():
+        if hasattr(child, "_declaration") and not child.__name__.startswith("_"):
+            yield child
+        yield from descendants(child)
+
+
+def built_in() -> list[str]:
+    return [kind.__name__ for kind in descendants() if kind.__module__.startswith("clopt.")]
+
+
+def named(module: str, name: str) -> type[Optimizer]:
+    """Built-in names always mean the built-in optimizers; among users' own, the latest wins."""
+    found = [kind for kind in descendants() if kind.__name__ == name]
+    if not found:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return found[0] if name in built_in() else found[-1]
+
+
+def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> type:
+    """A subclass of `base` for this optimizer.
+
+    Methods that the optimizer adds, such as `eval`, go through the base's `_call`.
+    """
+    if not (
+        isinstance(kind, type) and issubclass(kind, Optimizer) and hasattr(kind, "_declaration")
+    ):
+        raise TypeError(f"{kind!r} is not a subclass of clopt.Optimizer with a template")
+
+    def forwarded(name: str) -> Callable[..., Any]:
+        def method(self: Any, *arguments: Any, **options: Any) -> Any:
+            return self._call(name, *arguments, **options)
+
+        method.__name__, method.__doc__ = name, getattr(kind, name).__doc__
+        return method
+
+    added = [name for name in set(dir(kind)) - set(dir(Optimizer)) if not name.startswith("_")]
+    namespace = {
+        "__doc__": kind.__doc__,
+        "__module__": module,
+        "__signature__": signature_of(kind._declaration, **keywords),
+        "_kind": kind,
+    }
+    methods = {name: forwarded(name) for name in added if callable(getattr(kind, name))}
+    return type(kind.__name__, (base,), namespace | methods)

@@ -1,0 +1,42 @@
+"""A step under TinyJit, through the adapter and by tinygrad's own optimizer."""
+
+from typing import Any
+
+import pyopencl as cl
+from tinygrad import Context, Device, Tensor, TinyJit, nn
+
+import clopt.tinygrad
+from clopt._bench.ours import Trial, traffic
+from clopt._bench.workloads import Step
+from clopt._tinygrad.internals import queue_of
+
+
+def trials(device: cl.Device, step: Step) -> dict[str, Trial]:
+    try:
+        if queue_of("CL").device.name != device.name:
+            return {}
+    except (AttributeError, RuntimeError):  # tinygrad has its own loader, which may find nothing.
+        return {}
+
+    def random(scale: float) -> list[Tensor]:
+        return [(Tensor.rand(*s, device="CL") * scale - scale / 2).realize() for s in step.shapes]
+
+    def trial(kind: Any) -> Trial:
+        params, grads = random(0.02), random(1e-3)
+        optimizer = kind(params)
+
+        @TinyJit
+        def run() -> None:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            with Context(TRAINING=1):
+                optimizer.step()
+
+        return Trial(
+            run, Device["CL"].synchronize, traffic(step, getattr(optimizer, "state_nbytes", 0))
+        )
+
+    return {
+        "clopt": trial(getattr(clopt.tinygrad, step.optimizer)),
+        "tinygrad": trial(getattr(nn.optim, step.optimizer)),
+    }

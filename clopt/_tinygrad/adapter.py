@@ -1,0 +1,235 @@
+"""A clopt optimizer behind tinygrad's optimizer interface."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+from tinygrad import Device, Tensor
+from tinygrad.nn import optim
+
+from clopt._optim.groups import as_groups, named_tensors
+from clopt._optim.judge import StepResult
+from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
+from clopt._runtime.driver import guard
+from clopt._tinygrad import internals
+from clopt._tinygrad.internals import Handle, Stub
+
+
+class Adapter(optim.Optimizer):
+    """`params` is a list of tensors, a mapping such as `get_state_dict` gives, or groups."""
+
+    _kind: ClassVar[type[Optimizer]]
+
+    def __init__(self, params: Any, lr: Rate = DEFAULT, **options: Any) -> None:
+        self.params, self.buffers = [], []
+        seen: set[int] = set()
+        groups = [
+            group | {"params": self._take(group, seen)} for group in map(dict, as_groups(params))
+        ]
+        if not self.params:
+            raise ValueError("params has no tensor that can be trained")
+        # A constant has no device.
+        devices = {param.device for param in self.params} - {None} or {Device.DEFAULT}
+        self.device = str(next(iter(devices)))
+        if len(devices) > 1 or self.device.split(":")[0] != "CL":
+            raise ValueError(
+                f"the tensors are on {', '.join(map(str, devices))}, and must all be on one "
+                "OpenCL device; run with DEV=CL"
+            )
+        with guard:
+            self._queue = internals.queue_of(self.device)
+        # Equal expressions share a buffer, and some, such as Tensor.eye, have none.
+        for param in self.params:
+            param.replace(param.detach().clone(self.device).realize())
+        self._weights = _Arrays(self._queue, self.params)
+        self._grads = _Arrays(self._queue, self.params)
+        arrays = iter(self._weights.of(list(map(internals.handle_of, self.params))))
+        for group in groups:
+            names = group["params"]
+            group["params"] = (
+                {name: next(arrays) for name in names}
+                if any(names)
+                else [next(arrays) for _ in names]
+            )
+        self._core = self._kind(groups, lr, **options)
+        self._rate = (
+            Tensor([self._core.lr], device=self.device, dtype="float32").contiguous().realize()
+        )
+        self._rate_seen: float | None = None  # until someone holds the tensor, and may assign to it
+        self._stubs: dict[tuple[Any, ...], Stub] = {}
+        self.last_step: StepResult | None = None
+
+    def _take(self, group: Mapping[str, Any], seen: set[int]) -> list[str | None]:
+        """Sort a group's tensors into `params` and `buffers`. Returns the names of the former."""
+        names, tensors = named_tensors(group["params"])
+        kept: list[str | None] = []
+        for index, tensor in enumerate(tensors):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"params[{index}] is a {type(tensor).__name__}, not a tinygrad Tensor"
+                )
+            if id(tensor) in seen:  # tinygrad lists a tied weight for each of its uses.
+                continue
+            seen.add(id(tensor))
+            trained = tensor.is_param and tensor.numel()
+            (self.params if trained else self.buffers).append(tensor)
+            kept += [names[index] if names else None] if trained else []
+        return kept
+
+    def step(self) -> None:
+        if internals.is_capturing():
+            return super().step()
+        # Outside TinyJit the stub is not needed, and scheduling it takes longer than the step.
+        present, grads = self._gradients()
+        pending = [t for t in (*grads, *self.params, self._rate) if not internals.has_buffer(t)]
+        if pending or self.buffers:
+            Tensor.realize(*pending, *self.buffers)
+        tensors = [*self.params, *grads, self._rate]
+        return self._run(
+            present, tuple(g.dtype for g in grads), list(map(internals.handle_of, tensors))
+        )
+
+    def schedule_step(self) -> list[Tensor]:
+        present, grads = self._gradients()
+        key = (present, tuple(grad.dtype for grad in grads))
+        if key not in self._stubs:
+            self._stubs[key] = Stub(partial(self._run, *key))
+        read = [*grads, self._rate]
+        for param, after in zip(
+            self.params, self._stubs[key].schedule(self.params, read), strict=True
+        ):
+            param.replace(after)
+        return self.params + self.buffers
+
+    def _gradients(self) -> tuple[tuple[int, ...], list[Tensor]]:
+        """Which weights have one, and each in a buffer of its own layout. None is ever written."""
+        present, grads = [], []
+        for index, param in enumerate(self.params):
+            if (grad := param.grad) is not None:
+                if grad.shape != param.shape:
+                    raise ValueError(f"grads[{index}] has shape {grad.shape}, not {param.shape}")
+                present.append(index)
+                grads.append(grad if internals.has_buffer(grad) else grad.clone(self.device))
+        return tuple(present), grads
+
+    def _run(
+        self, present: Sequence[int], dtypes: Sequence[Any], handles: Sequence[Handle]
+    ) -> None:
+        count = len(self.params)
+        with guard:
+            self._follow(handles[:count], handles[-1])
+            grads = self._grads.of(handles[count:-1], present, dtypes)
+        self.last_step = self._core.step(grads)
+
+    def _follow(self, weights: Sequence[Handle], rate: Handle) -> None:
+        """Take up weights that were given other buffers, and a rate that was assigned."""
+        before = self._weights.arrays
+        if (arrays := self._weights.of(weights)) is not before:
+            self._core._engine.roster.move(arrays)
+        if self._rate_seen is not None:
+            value = float(internals.array_of(self._queue, rate, 1, np.dtype("float32")).get()[0])
+            if value != self._rate_seen:
+                self._core.lr = self._rate_seen = value
+
+    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        Tensor.realize(*self.params, self._rate)
+        with guard:
+            self._follow(
+                list(map(internals.handle_of, self.params)), internals.handle_of(self._rate)
+            )
+        return getattr(self._core, name)(*arguments, **options)
+
+    @property
+    def lr(self) -> Tensor:
+        """The next rate, as the tensor that tinygrad's schedulers assign to.
+
+        Once it has been asked for, each step waits to read it. Setting `lr` to a number or a
+        schedule needs no such wait.
+        """
+        if self._rate_seen is None or callable(self._core.param_groups[0]["lr"]):
+            self._show_rate()
+        return self._rate
+
+    @lr.setter
+    def lr(self, lr: Rate | Tensor) -> None:
+        self._core.lr = lr.item() if isinstance(lr, Tensor) else lr
+        if self._rate_seen is not None:
+            self._show_rate()
+
+    def _show_rate(self) -> None:
+        value = np.float32([self._core.lr])
+        handle = internals.handle_of(self._rate.realize())
+        internals.array_of(self._queue, handle, 1, value.dtype).set(value)
+        self._rate_seen = float(value[0])
+
+    @property
+    def steps(self) -> int:
+        return self._core.steps
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._core.param_groups
+
+    @property
+    def state_nbytes(self) -> int:
+        return self._core.state_nbytes
+
+    def ema(self) -> Any:
+        """Copies of the weights' running averages: a dict if they have names, else a list."""
+
+        def tensor(array: Array | None) -> Tensor | None:
+            return None if array is None else Tensor(array.get(), device=self.device)
+
+        averages = self._call("ema")
+        if isinstance(averages, dict):
+            return {name: tensor(array) for name, array in averages.items()}
+        return list(map(tensor, averages))
+
+    def state_dict(self, portable: bool = False) -> Any:
+        return self._call("state_dict", portable)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._load("load_state_dict", state_dict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._call("save", path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        self._load("load", path)
+
+    def _load(self, method: str, saved: object) -> None:
+        self._call(method, saved)
+        if self._rate_seen is not None:
+            self._show_rate()
+
+
+class _Arrays:
+    """tinygrad's buffers as arrays: the same list for the same handles, so that plans replay."""
+
+    def __init__(self, queue: cl.CommandQueue, params: Sequence[Tensor]) -> None:
+        self._queue = queue
+        self._shapes = [param.shape for param in params]
+        self._dtypes = [param.dtype for param in params]
+        self._key: object = None
+        self._handles: Sequence[Handle] = ()
+        self.arrays: list[Any] = []
+
+    def of(
+        self, handles: Sequence[Handle], present: Sequence[int] | None = None, dtypes: Any = None
+    ) -> list[Any]:
+        if (present, dtypes) == self._key and all(map(operator.is_, handles, self._handles)):
+            return self.arrays
+        arrays: list[Any] = [None] * len(self._shapes)
+        indices = range(len(arrays)) if present is None else present
+        for index, handle, dtype in zip(indices, handles, dtypes or self._dtypes, strict=False):
+            shape = self._shapes[index]
+            arrays[index] = internals.array_of(
+                self._queue, handle, shape, internals.numpy_dtype(dtype)
+            )
+        self._key, self._handles, self.arrays = (present, dtypes), handles, arrays
+        return arrays

@@ -1,0 +1,100 @@
+"""All that touches tinygrad's private parts: its handles, and a way into its schedule.
+
+TinyJit replays kernels and nothing else. So a step is scheduled as a stub kernel that claims
+the weights and gradients, and the device is taught to call us in that kernel's place.
+"""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+from tinygrad import Device, Tensor, dtypes
+from tinygrad.engine.realize import capturing
+from tinygrad.uop.ops import KernelInfo, UOp
+
+from clopt._dtypes import BFLOAT16
+from clopt._errors import Error
+
+Handle = Any  # tinygrad's ctypes pointer to a cl_mem
+
+_PREFIX = "clopt_step_"
+_numbers = itertools.count()
+_stubs: weakref.WeakValueDictionary[str, "Stub"] = weakref.WeakValueDictionary()
+
+
+def is_capturing() -> bool:
+    return bool(capturing)
+
+
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
+@cache
+def queue_of(name: str) -> cl.CommandQueue:
+    """The queue of a tinygrad device, which from now on also runs stubs."""
+    device: Any = Device[name]
+    compile_kernel = device.runtime
+
+    def runtime(program: Any) -> Any:
+        if not program.name.startswith(_PREFIX):
+            return compile_kernel(program)
+        return lambda *handles, **_: _run(program.name, handles)
+
+    device.runtime = runtime
+    return cl.CommandQueue.from_int_ptr(_address(device.queue))
+
+
+def _run(name: str, handles: Sequence[Handle]) -> None:
+    if name not in _stubs:
+        raise Error("a step was scheduled by an optimizer that no longer exists; keep a reference")
+    _stubs[name].run(handles)
+
+
+def handle_of(tensor: Tensor) -> Handle:
+    """Of a realized tensor that has a buffer to itself. It can change, so ask each time."""
+    buffer: Any = tensor.uop.buffer
+    return buffer.ensure_allocated()._buf
+
+
+def has_buffer(tensor: Tensor) -> bool:
+    return bool(tensor.uop.has_buffer_identity() and tensor.uop.is_realized)
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return BFLOAT16 if dtype == dtypes.bfloat16 else np.dtype(dtype.fmt or "V1")
+
+
+def array_of(queue: cl.CommandQueue, handle: Handle, shape: Any, dtype: np.dtype[Any]) -> Array:
+    return Array(queue, shape, dtype, data=cl.Buffer.from_int_ptr(_address(handle)))
+
+
+class Stub:
+    """A kernel in tinygrad's schedule that is really a call of `run`, with its tensors' handles."""
+
+    def __init__(self, run: Callable[[Sequence[Handle]], None]) -> None:
+        self.run = run
+        self._name = f"{_PREFIX}{next(_numbers)}"
+        _stubs[self._name] = self
+
+    def schedule(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
+        """The written tensors as they are after the call."""
+
+        def kernel(*placeholders: UOp) -> UOp:
+            # Never compiled. tinygrad passes only the buffers that a kernel mentions.
+            firsts = [placeholder.flatten()[0] for placeholder in placeholders]
+            values = [first.cast(dtypes.float32) for first in firsts[len(written) :]]
+            while len(values) > 1:  # In pairs: a long chain would exhaust the stack.
+                values = [a + b for a, b in zip(values[::2], values[1::2], strict=False)] + values[
+                    len(values) & ~1 :
+                ]
+            stores = [first.store(values[0].cast(first.dtype)) for first in firsts[: len(written)]]
+            return UOp.sink(*stores, arg=KernelInfo(name=self._name, opts_to_apply=()))
+
+        return Tensor.custom_kernel(*written, *read, fxn=kernel)[: len(written)]

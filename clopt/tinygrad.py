@@ -1,0 +1,29 @@
+"""Every clopt optimizer as a tinygrad optimizer: `clopt.tinygrad.AdamW(params)`.
+
+They step tinygrad's OpenCL buffers in place, inside and outside TinyJit. A user's own optimizer
+is here under its name once its class exists.
+"""
+
+import functools as _functools
+import typing as _typing
+
+from clopt import _adapters
+from clopt._optim.optimizer import Optimizer as _Optimizer
+from clopt._tinygrad.adapter import Adapter as _Adapter
+
+__all__ = ["adapt"]
+__all__ += _adapters.built_in()
+
+
+@_functools.cache
+def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
+    """The tinygrad form of a subclass of `clopt.Optimizer`."""
+    return _adapters.twin(optimizer, _Adapter, __name__)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    return adapt(_adapters.named(__name__, name))
+
+
+def __dir__() -> list[str]:
+    return __all__

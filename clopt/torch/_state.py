@@ -1,0 +1,122 @@
+"""Keeping `optimizer.state` true: real tensors that view the state, which others may replace.
+
+torch's distributed wrappers and checkpoints read and write `state` directly. Were it a copy,
+or empty, a resume through them would be silently wrong.
+"""
+
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from clopt._errors import DeviceError
+from clopt._launch.layout import dense_strides
+from clopt._optim import entries, restore
+from clopt._optim.members import RESIDUAL, Member
+from clopt.torch import _sharding as sharding
+from clopt.torch import _views as views
+from clopt.torch._binding import Binding
+
+State = MutableMapping[torch.Tensor, Any]
+
+
+def _fingerprint(state: State) -> list[int]:
+    return [*map(id, state), *(id(value) for entry in state.values() for value in entry.values())]
+
+
+class Window:
+    def __init__(self, binding: Binding) -> None:
+        self._binding, self._residence = binding, binding.residence
+        self._roster = binding.core._engine.roster
+        self._shown: list[dict[str, Any]] = [{} for _ in binding.params]
+        self._fingerprint: list[int] | None = None
+        self._version = self._roster.version
+        self._incomplete = set(range(len(binding.params)))  # A step may yet add to these.
+
+    def adopt(self, state: State, about: Mapping[int, Any] | None = None) -> None:
+        """Take up the entries that someone replaced. If one does not fit, none is taken.
+
+        `about` has what a checkpoint says of each weight, by the weight's id.
+        """
+        if _fingerprint(state) == self._fingerprint:
+            return
+        roster, members, fitted = self._roster, list(self._roster.members), {}
+        for index, (param, shown) in enumerate(zip(self._binding.params, self._shown, strict=True)):
+            entry = state.get(param, {})
+            if entry.keys() != shown.keys() or any(entry[key] is not shown[key] for key in shown):
+                values = {key: self._detached(value) for key, value in entry.items()}
+                structure = roster.groups[members[index].group].structure
+                members[index], fitted[index] = restore.accept(
+                    roster, members[index], structure, values, (about or {}).get(id(param))
+                )
+        if fitted:
+            roster.allocate(members)
+            with self._residence.turn():
+                entries.write(roster.stream, [members[k] for k in fitted], list(fitted.values()))
+            roster.commit(members)
+        self._show(state, fitted)
+
+    def update(self, state: State, grads: Sequence[object] = (), applied: bool = True) -> None:
+        """Show the state that has come to exist, or has moved."""
+        stepped = [k for k in self._incomplete if grads[k] is not None] if grads else []
+        if stepped or self._version != self._roster.version:
+            self._show(state, stepped)
+            self._incomplete -= set(stepped if applied else ())
+
+    @property
+    def complete(self) -> bool:
+        return not self._incomplete
+
+    def _show(self, state: State, indices: Iterable[int]) -> None:
+        members = self._roster.members
+        if self._version != self._roster.version:
+            indices = self._incomplete = set(range(len(members)))
+            used = {b for m in members for _, place in m.places.values() for b in place.buffers}
+            for buffer in self._residence.arenas.keys() - used:
+                del self._residence.arenas[buffer]
+            self._version = self._roster.version
+        indices = sorted(indices)
+        with self._residence.turn():
+            counters = entries.counters(self._roster.stream, [members[k] for k in indices])
+        for index, counter in zip(indices, counters, strict=True):
+            member, param = members[index], self._binding.params[index]
+            keys = [
+                name + plane.suffix
+                for name, kept in member.states.items()
+                for plane in kept.format.planes
+                if counter["held"] >> kept.bit & 1
+            ]
+            keys += [RESIDUAL] if RESIDUAL in member.places and counter["step"] else []
+            shown = {key: self._view(member, key, param) for key in keys}
+            if shown or counter["step"]:
+                state[param] = {"step": self._view(member, "counter", param), **shown}
+            else:
+                state.pop(param, None)
+            self._shown[index] = dict(state.get(param, {}))
+        self._fingerprint = _fingerprint(state)
+
+    def _view(self, member: Member, key: str, param: torch.Tensor) -> torch.Tensor:
+        stored, place = member.places[key]
+        dtype = views.TORCH_DTYPES.get(stored.dtype, torch.int64)  # A counter starts with its step.
+        if place.span:
+            raise DeviceError(
+                f"the state of {member.weight.label} does not fit one buffer; split it"
+            )
+        if stored.nbytes:
+            memory = self._residence.arenas[place.buffers[0]][place.offset :][: stored.nbytes]
+            view = memory.view(dtype).as_strided(
+                stored.shape, dense_strides(stored.shape, stored.order)
+            )
+        else:
+            device = next(iter(self._residence.arenas.values())).device
+            view = torch.empty(stored.shape, dtype=dtype, device=device)
+        return sharding.like(param, view) if stored.per == 1 else view
+
+    def _detached(self, value: Any) -> Any:
+        """A value that writing the state cannot change: it may be a view of that very state."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        value = views.local(value)
+        address = value.untyped_storage().data_ptr()
+        ours = any(address == arena.data_ptr() for arena in self._residence.arenas.values())
+        return value.clone() if ours and value.is_cpu else value

@@ -1,0 +1,54 @@
+"""The same memory as a torch tensor and as an array, without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.distributed.tensor import DTensor
+
+from clopt._dtypes import C_TYPES, FLOATS, DType
+from clopt._launch.host import memory_at
+from clopt._launch.layout import Layout, layout_of
+from clopt._launch.overlap import Occupied
+from clopt._launch.tensors import Tensor
+from clopt._optim.roster import TIED_WEIGHTS
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in C_TYPES}
+NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part. Call it with autograd off."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def require_plain(label: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise TypeError(
+            f"{label} is sparse, which clopt does not step; create its layer with sparse=False"
+        )
+    if tensor.dtype not in NUMPY_DTYPES:
+        remedy = "train its torch.view_as_real" if tensor.is_complex() else "convert it to float32"
+        raise TypeError(f"{label} has dtype {tensor.dtype}, which clopt does not step; {remedy}")
+
+
+def layout(tensor: torch.Tensor) -> Layout:
+    dtype = NUMPY_DTYPES[tensor.dtype]
+    return layout_of(tensor.shape, tuple([s * dtype.itemsize for s in tensor.stride()]), dtype)
+
+
+def host_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """It does not keep the tensor alive. `.numpy()` has no bfloat16, and forbids resizing."""
+    found = layout(tensor)
+    if not found.size:
+        return np.empty(found.shape, found.dtype)
+    memory = memory_at(tensor.data_ptr(), found.high)
+    return np.ndarray(found.shape, found.dtype, memory, 0, found.strides)
+
+
+def refuse_ties(labels: Sequence[str], weights: Sequence[torch.Tensor]) -> None:
+    """Weights that overlap must be found where they are: moving or staging would part them."""
+    pairs = zip(labels, weights, strict=True)
+    Occupied((Tensor(label, w, layout(w), None, w.data_ptr()) for label, w in pairs), TIED_WEIGHTS)

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from support import python
+
+import clopt
+from clopt._cli import known_answers
+from clopt._cli.main import main
+
+
+def test_devices_marks_the_default(capsys):
+    assert main(["devices"]) == 0
+    assert f"{clopt.default_queue().device.name}  (default)" in capsys.readouterr().out
+
+
+def test_a_device_that_does_not_exist():
+    done = python("-m", "clopt", "devices", check=False, PYOPENCL_CTX="nonesuch")
+    assert (done.returncode, done.stderr[:38]) == (1, "clopt: PYOPENCL_CTX=nonesuch names no ")
+
+
+def test_check_passes_and_can_fail(capsys, monkeypatch):
+    assert main(["check"]) == 0
+    assert "0 failed" in capsys.readouterr().out
+    monkeypatch.setattr(clopt, "grad_norm", lambda _: 1.0)
+    assert main(["check"]) == 1
+    assert f"{len(known_answers.FAMILIES) - 1} passed, 1 failed" in capsys.readouterr().out
+
+
+def test_source(capsys):
+    assert main(["source", "adamw", "--dtype", "bfloat16", "--option", "state_dtype=int8"]) == 0
+    assert "encode_int8" in capsys.readouterr().out
+    assert main(["source", "sgd", "--option", "momentum=-1"]) == 1
+    assert "momentum must be" in capsys.readouterr().err
+
+
+def test_bench(capsys, tmp_path):
+    small = ["bench", "--shrink", "500", "--rounds", "1"]
+    assert main([*small, "--json", "--plot", str(tmp_path / "chart.svg")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert len(report["results"]) == 11
+    for row in report["results"]:
+        assert 0 < row["host_ms"] <= row["ms"]
+        assert row["share_of_copy"] == pytest.approx(row["gb_per_s"] / report["copy_gb_per_s"])
+    assert "torch fused" in (tmp_path / "chart.svg").read_text()
+    assert main([*small, "--suite", "adapters", "--only", "torch adamw"]) == 0
+    assert "clopt.torch AdamW, offloaded" in capsys.readouterr().out
+    assert main([*small, "--only", "nonesuch"]) == 1
