@@ -1,0 +1,99 @@
+"""Train a small GPT with torch's AdamW, and again with one line changed."""
+
+import argparse
+import statistics
+import time
+
+import corpus
+import numpy as np
+import torch
+from torch import nn
+
+import clopt.torch
+
+OPTIMIZERS = {
+    "torch": lambda params: torch.optim.AdamW(params, lr=1e-3, fused=True),
+    "clopt": lambda params: clopt.torch.AdamW(params, lr=1e-3),
+    "offload": lambda params: clopt.torch.AdamW(params, lr=1e-3, offload=True),
+    "7-byte": lambda params: clopt.torch.AdamW(params, lr=1e-3, master_bits=24, state_dtype="int8"),
+}
+
+
+class GPT(nn.Module):
+    def __init__(self, width=64, layers=2, context=32, vocabulary=256):
+        super().__init__()
+        self.context = context
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                width,
+                max(width // 64, 1),
+                4 * width,
+                0.0,
+                "gelu",
+                batch_first=True,
+                norm_first=True,
+            )
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self, windows):
+        x = self.tokens(windows[:, :-1]) + self.positions
+        mask = nn.Transformer.generate_square_subsequent_mask(self.context, x.device, x.dtype)
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return nn.functional.cross_entropy(
+            self.head(self.norm(x)).flatten(0, 1), windows[:, 1:].flatten()
+        )
+
+
+def batches(context, size, seed=0):
+    training, rng = corpus.split(corpus.read(), context + 1)[0], np.random.default_rng(seed)
+    while True:
+        yield torch.from_numpy(corpus.batch(training, size, rng)).long()
+
+
+def iteration(model, optimizer, windows):
+    windows = windows.to(next(model.parameters()).device)
+    with torch.autocast(windows.device.type, torch.bfloat16, enabled=windows.is_cuda):
+        loss = model(windows)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "optimizers", nargs="*", default=["torch", "clopt"], help=", ".join(OPTIMIZERS)
+    )
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--gpt2", action="store_true", help="GPT-2's size, with 1024 tokens of context"
+    )
+    arguments = parser.parse_args()
+    for name in arguments.optimizers:
+        torch.manual_seed(0)
+        with torch.device(arguments.device):
+            model = GPT(768, 12, 1024, 50304) if arguments.gpt2 else GPT()
+        optimizer = OPTIMIZERS[name]((model.bfloat16() if name == "7-byte" else model).parameters())
+        data, losses, times = batches(model.context, 8), [], []
+        for _ in range(arguments.steps):
+            windows, start = next(data), time.perf_counter()
+            losses.append(iteration(model, optimizer, windows))
+            times.append(time.perf_counter() - start)
+        curve = " ".join(f"{loss:.3f}" for loss in losses[:: max(arguments.steps // 8, 1)])
+        print(f"{name:8} loss {curve}; {1e3 * statistics.median(times):.1f} ms an iteration")
+        if arguments.device == "cuda":  # torch keeps what it needed at its peak.
+            free, total = torch.cuda.mem_get_info()
+            print(f"{'':8} {(total - free) / 2**20:.0f} MiB of the card in use")
+
+
+if __name__ == "__main__":
+    main()
