@@ -5,6 +5,8 @@ from typing import Any
 
 from clopt._optim.optimizer import Optimizer, signature_of
 
+_twins: dict[tuple[type, type], type] = {}
+
 
 def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
     """Every optimizer that has been declared, earlier ones first."""
@@ -36,6 +38,9 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
     ):
         raise TypeError(f"{kind!r} is not a subclass of clopt.Optimizer with a template")
 
+    if (kind, base) in _twins:  # Pickle finds a class by its name, and wants the same one.
+        return _twins[kind, base]
+
     def forwarded(name: str) -> Callable[..., Any]:
         def method(self: Any, *arguments: Any, **options: Any) -> Any:
             return self._call(name, *arguments, **options)
@@ -51,4 +56,4 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
         "_kind": kind,
     }
     methods = {name: forwarded(name) for name in added if callable(getattr(kind, name))}
-    return type(kind.__name__, (base,), namespace | methods)
+    return _twins.setdefault((kind, base), type(kind.__name__, (base,), namespace | methods))

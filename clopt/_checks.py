@@ -37,7 +37,7 @@ def number(name: str, value: Any, interval: str = FINITE) -> float:
     low, high = bounds(interval)
     if not low <= value <= high:
         raise ValueError(f"{name} must be in {interval}, not {value}")
-    return value
+    return float(value)
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:

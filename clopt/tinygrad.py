@@ -4,7 +4,6 @@ They step tinygrad's OpenCL buffers in place, inside and outside TinyJit. A user
 is here under its name once its class exists.
 """
 
-import functools as _functools
 import typing as _typing
 
 from clopt import _adapters
@@ -15,7 +14,6 @@ __all__ = ["adapt"]
 __all__ += _adapters.built_in()
 
 
-@_functools.cache
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The tinygrad form of a subclass of `clopt.Optimizer`."""
     return _adapters.twin(optimizer, _Adapter, __name__)

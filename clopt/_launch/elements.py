@@ -139,7 +139,7 @@ def _by_kernel(work: Iterable[tuple[Kernel, Job]]) -> dict[Kernel, list[Job]]:
     for kernel, job in work:
         if job.count:
             by_identity.setdefault(id(kernel), (kernel, []))[1].append(job)
-    grouped = defaultdict(list)
+    grouped: dict[Kernel, list[Job]] = defaultdict(list)
     for kernel, jobs in by_identity.values():
         grouped[kernel] += jobs
     return grouped

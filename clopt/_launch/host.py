@@ -3,7 +3,6 @@
 import ctypes
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
@@ -74,10 +73,10 @@ class Transfer:
         if self.writes and self._packed is not self._array:
             self._array[...] = self._packed
 
-    def _map(self, buffer: cl.Buffer, flags: int) -> None:
+    def _map(self, buffer: cl.Buffer, flags: Any) -> None:
         """A driver may work on a copy of host memory, which only a map brings up to date."""
-        mapped, event = cl.enqueue_map_buffer(
-            self._queue, buffer, flags, 0, (buffer.size,), np.uint8, is_blocking=False
+        enqueue_map: Any = cl.enqueue_map_buffer  # Its annotations leave out the event.
+        mapped, event = enqueue_map(
+            self._queue, buffer, flags, 0, buffer.size, "u1", is_blocking=False
         )
-        owner: Any = mapped.base
-        owner.release(self._queue, wait_for=[event])
+        mapped.base.release(self._queue, wait_for=[event])

@@ -125,7 +125,7 @@ class Plan:
     def _bind(self, batch: Batch, arguments: Mapping[str, Any]) -> None:
         if self._bound() is not batch:
             self._bound = lambda: None
-            buffers = batch.buffers
+            buffers: list[Any] = batch.buffers
             for kernel, index, number in self._moving:
                 kernel.set_arg(index, buffers[number])
             self._bound = weakref.ref(batch)

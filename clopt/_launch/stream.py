@@ -30,7 +30,7 @@ class Stream:
     def allocate(self, nbytes: int) -> cl.Buffer:
         """A buffer of zeros, ready for any queue."""
         buffer = self.reserve(nbytes)
-        word = np.uint8(0) if buffer.size % 4 else np.uint32(0)
+        word = np.zeros(1, np.uint8 if buffer.size % 4 else np.uint32)
         # NVIDIA allocates at first use, so only a finished fill proves that the memory is there.
         cl.enqueue_fill_buffer(self.side, buffer, word, 0, buffer.size).wait()
         return buffer

@@ -83,7 +83,8 @@ def _on_device(stream: Stream, label: str, array: Array, layout: Layout, writes:
         raise ValueError(f"{label} is in a read-only buffer; allocate it as READ_WRITE")
     if start + layout.low < 0 or start + layout.high > buffer.size:
         raise ValueError(f"{label} reaches outside its buffer; check its offset and strides")
-    if parent := buffer.associated_memobject:  # Sub-buffers that overlap are undefined.
+    # Sub-buffers that overlap are undefined, so kernels get the parent.
+    if parent := buffer.associated_memobject:  # type: ignore[attr-defined]
         buffer, start = parent, start + buffer.offset
     itemsize = layout.dtype.itemsize
     if start % itemsize or any(stride % itemsize for stride in layout.strides):

@@ -123,7 +123,7 @@ class Declaration:
 
     def members(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Each hyperparameter's value, with tuples taken apart."""
-        members = {}
+        members: dict[str, Any] = {}
         for name, hyper in self.hyperparameters.items():
             if isinstance(hyper.default, tuple):
                 stem = name.removesuffix("s") if len(name) > 3 else name  # betas, but eps

@@ -5,7 +5,7 @@ runs every element section written before it, and only the last pass stores: rec
 less than a trip through memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -58,7 +58,9 @@ class _Compiler:
         self._recipe = recipe = variant.recipe
         self._ctype = C_TYPES[recipe.arithmetic]
         # Every number that is kept for the tensor, a row, a column or a matrix, as it appears.
-        self._levels = {kept.name: kept.per for kept in recipe.states if kept.per != "element"}
+        self._levels: dict[str, Level] = {
+            kept.name: kept.per for kept in recipe.states if kept.per != "element"
+        }
         self._scalars: list[str] = []  # the tensor's own, in the order of their record
         self._started: set[str] = set()  # states that have had their initial value
 
@@ -162,7 +164,7 @@ class _Compiler:
         section: Section,
         words: frozenset[str],
         operands: Sequence[Operand],
-        context: dict[str, object],
+        context: Mapping[str, object],
     ) -> Kernel:
         """A kernel in which each work-item takes its own task or line."""
         shape = self._profile.shape(self._recipe.arithmetic.itemsize)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from clopt._dtypes import arithmetic
@@ -38,9 +39,7 @@ class Roster:
         added: list[Member] = []
         for number, group in enumerate(groups, len(self.groups)):
             offered = tuple(group.numbers(0))
-            for name, array in zip(
-                group.names or [None] * len(group.arrays), group.arrays, strict=True
-            ):
+            for name, array in zip_longest(group.names, group.arrays):
                 index = len(self.members) + len(added)
                 label = f"params[{index if name is None else name!r}]"
                 weight = self._weight(label, array)

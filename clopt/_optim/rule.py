@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from clopt._errors import BuildError
 from clopt._optim.declare import LEVELS, RESERVED, Level
@@ -96,7 +96,7 @@ def parse(marked: str, single: bool) -> Rule:
             raise BuildError(f"{_where(marked_part)}: per {level}: use one of {', '.join(LEVELS)}")
         if source.words(code):
             count = sum(len(section.reductions) for section in sections)
-            sections.append(_section(cast(Level, level), code, _where(marked_part), count))
+            sections.append(_section(level, code, _where(marked_part), count))
     return Rule(tuple(sections), frozenset().union(*(section.words for section in sections)))
 
 
@@ -108,7 +108,8 @@ def _section(level: Level, code: str, where: str, count: int) -> Section:
                 "row, column or matrix"
             )
         return Section(level, code, (), (), where)
-    code, reductions = source.without_comments(code), []
+    code = source.without_comments(code)
+    reductions: list[Reduced] = []
     while found := _REDUCTION.search(code):
         rest = code[found.end() :]
         length, end_of_line = _until_closed(rest), _END_OF_LINE.search(rest)

@@ -59,7 +59,7 @@ guard = _Guard()
 
 def devices() -> dict[str, cl.Device]:
     """Every device of every driver, by the "platform:device" that PYOPENCL_CTX takes."""
-    found = {}
+    found: dict[str, cl.Device] = {}
     with guard:
         try:
             platforms = cl.get_platforms()

@@ -40,12 +40,10 @@ class Profile:
     max_buffer: int = 2**27  # bytes
     max_arguments: int = 128
     max_group: int = 256
-    slots: int = 96  # distinct buffers of one operand in a launch; more cost more than a launch
+    slots: int = 64  # distinct buffers of one operand in a launch; more cost more than a launch
     group: int = 128
     turns: int = 2
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
-    block_group: int = 256
-    block_width: int = 8
     serial_chunk: int = 2**14
 
     @property
@@ -63,8 +61,8 @@ class Profile:
             return Shape(1, 16, self.serial_chunk // (16 * vectors), vectors)
         if block > 1:
             # Neighbours share a block. For one work-item it is more code than a GPU's cache holds.
-            group, width = self.group_of(self.block_group), self.block_width
-            return Shape(group, width, 1, max(1, block // (width * group)))
+            group = self.group_of(self.group)
+            return Shape(group, 16, 1, max(1, block // (16 * group)))
         turns = self.reducing_turns if reduces else self.turns
         return Shape(self.group_of(self.group), 16 // itemsize, turns)
 

@@ -104,7 +104,7 @@ def _load_or_compile(queue: cl.CommandQueue, source: Source, options: list[str])
         raise _explain(queue, source, options, error) from None
     _counts["builds"] += 1
     with suppress(cl.Error):
-        disk.write(key, built.binaries[built.devices.index(device)])  # type: ignore[index, attr-defined]
+        disk.write(key, built.binaries[built.devices.index(device)])
     return built
 
 
@@ -113,7 +113,8 @@ def _build(unbuilt: cl.Program, device: cl.Device, options: list[str]) -> cl.Pro
         # Intel's and NVIDIA's compilers write a log even when all is well.
         warnings.simplefilter("ignore", cl.CompilerWarning)
         # pyopencl's own binary cache is not atomic, and raises KeyError on an I/O fault.
-        return unbuilt.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
+        unbuilt.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
+    return unbuilt
 
 
 def _explain(

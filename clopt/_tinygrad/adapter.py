@@ -83,16 +83,15 @@ class Adapter(optim.Optimizer):
 
     def step(self) -> None:
         if internals.is_capturing():
-            return super().step()
+            super().step()  # type: ignore[no-untyped-call]
+            return
         # Outside TinyJit the stub is not needed, and scheduling it takes longer than the step.
         present, grads = self._gradients()
         pending = [t for t in (*grads, *self.params, self._rate) if not internals.has_buffer(t)]
         if pending or self.buffers:
             Tensor.realize(*pending, *self.buffers)
         tensors = [*self.params, *grads, self._rate]
-        return self._run(
-            present, tuple(g.dtype for g in grads), list(map(internals.handle_of, tensors))
-        )
+        self._run(present, tuple(g.dtype for g in grads), list(map(internals.handle_of, tensors)))
 
     def schedule_step(self) -> list[Tensor]:
         present, grads = self._gradients()
@@ -162,7 +161,7 @@ class Adapter(optim.Optimizer):
             self._show_rate()
 
     def _show_rate(self) -> None:
-        value = np.float32([self._core.lr])
+        value = np.array([self._core.lr], np.float32)
         handle = internals.handle_of(self._rate.realize())
         internals.array_of(self._queue, handle, 1, value.dtype).set(value)
         self._rate_seen = float(value[0])

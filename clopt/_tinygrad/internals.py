@@ -86,7 +86,7 @@ class Stub:
     def schedule(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
         """The written tensors as they are after the call."""
 
-        def kernel(*placeholders: UOp) -> UOp:
+        def kernel(*placeholders: UOp) -> Any:
             # Never compiled. tinygrad passes only the buffers that a kernel mentions.
             firsts = [placeholder.flatten()[0] for placeholder in placeholders]
             values = [first.cast(dtypes.float32) for first in firsts[len(written) :]]

@@ -4,7 +4,6 @@ They step CPU and CUDA tensors in place, and any others with `offload=True`. A u
 is here under its name once its class exists.
 """
 
-import functools as _functools
 import typing as _typing
 
 from clopt import _adapters
@@ -15,7 +14,6 @@ __all__ = ["adapt"]
 __all__ += _adapters.built_in()
 
 
-@_functools.cache
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The torch form of a subclass of `clopt.Optimizer`."""
     return _adapters.twin(optimizer, _Adapter, __name__, offload=False)

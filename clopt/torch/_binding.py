@@ -105,7 +105,8 @@ class Binding:
         self.core = kind.__new__(kind)
         self.core._allocate = residence.allocate
         self.core._whole_model = zero is None and len(chosen) == len(trained)
-        kind.__init__(self.core, own_groups, **options | {"queue": residence.stream.queue})
+        options["queue"] = residence.stream.queue
+        kind.__init__(self.core, own_groups, **options)
         engine = self.core._engine
         engine.roster.turn = residence.turn
         # Errors and random rounding should not depend on which tensors are frozen.

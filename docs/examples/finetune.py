@@ -42,6 +42,7 @@ for batch in training.split(2)[: arguments.steps]:
     times.append(time.perf_counter() - start)
     optimizer.zero_grad()
 print(
-    f"held-out loss {before:.3f} to {evaluate():.3f}; {1e3 * statistics.median(times):.0f} ms a step;",
+    f"held-out loss {before:.3f} to {evaluate():.3f};",
+    f"{1e3 * statistics.median(times):.0f} ms a step;",
     f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB",
 )
