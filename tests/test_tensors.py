@@ -168,3 +168,17 @@ def test_more_elements_than_32_bits_can_count():
     assert [p[k : k + 1].get() for k in (0, count // 2, count - 1)] == [0.5] * 3
     assert float(clopt.grad_norm(p, 1)) == pytest.approx(count / 2, rel=1e-6)
     assert float(clopt.grad_norm(g)) == pytest.approx(46340.95, rel=1e-6)
+
+
+@pytest.mark.parametrize("place", [device, np.float32], ids=["device", "host"])
+def test_fresh_gradients_that_only_look_alike_are_still_checked(place):
+    flat = place(np.zeros(8))
+    optimizer = clopt.SGD([flat[:4], flat[4:]], 1.0)
+    for k in (1, 2, 3):
+        optimizer.step([place(np.full(4, k)), place(np.full(4, -k))])
+    np.testing.assert_array_equal(host(flat), np.repeat([-6, 6], 4))
+    with pytest.raises(ValueError, match="overlap"):
+        optimizer.step([place(np.ones(4)), flat[:4]])
+    clopt.scale_grads([place(np.ones(4)), place(np.ones(4))], 2)
+    with pytest.raises(ValueError, match="overlap"):
+        clopt.scale_grads([twice := place(np.ones(4)), twice], 2)

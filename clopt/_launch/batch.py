@@ -23,7 +23,7 @@ class Placed(NamedTuple):
 class Batch:
     """Places name buffers by number, so that equal `key`s can share a plan.
 
-    A batch keeps arrays alive only through its `transfers`.
+    A batch keeps no array alive but those of its `transfers`, and 0-d ones.
     """
 
     def __init__(self, stream: Stream) -> None:
@@ -33,6 +33,8 @@ class Batch:
         self.events = EventLists()
         self.transfers: list[host.Transfer] = []
         self.on_host = False
+        self.addresses: list[int] = []  # of the host memory that was given buffers
+        self._temporaries: list[object] = []
         self._numbers: dict[cl.MemoryObjectHolder, int] = {}
         self._wrapped: dict[tuple[int, int], tuple[Place, host.Transfer | None]] = {}
         self._pages: dict[int, list[tuple[int, int]]] = {}
@@ -98,8 +100,10 @@ class Batch:
             place, transfer = self._wrapped[address, nbytes]
         else:
             in_place = contiguous and self._claim(address, address + nbytes)
-            direct = in_place and profile.host_memory == "direct" and layout.shape != ()
-            if not direct:  # A 0-d array may be our own temporary, which a transfer keeps alive.
+            direct = in_place and profile.host_memory == "direct"
+            if not layout.shape and tensor.array.base is None:  # It may stand in for a scalar.
+                self._temporaries.append(tensor.array)
+            if not direct:
                 array = np.asarray(tensor.array).transpose(order)
                 packed = array if in_place else np.empty(array.shape, array.dtype)
                 address = packed.ctypes.data
@@ -110,6 +114,7 @@ class Batch:
                 transfer = host.Transfer(self.stream, array, packed, Place(buffers, 0, span))
                 self.transfers.append(transfer)
             self._wrapped[address, nbytes] = place, transfer
+            self.addresses.append(address)
         if transfer:
             transfer.reads |= reads
             transfer.writes |= writes

@@ -1,7 +1,7 @@
 """Finding tensors that share memory, on which work-groups would race."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,11 +52,21 @@ def refuse_overlap(found: list[Extent], remedy: str) -> None:
 class Occupied:
     """Dense tensors that share no memory, indexed to check others against them quickly."""
 
-    def __init__(self, tensors: Iterable[Tensor], remedy: str) -> None:
+    def __init__(self, tensors: Iterable[Tensor] = (), remedy: str = "") -> None:
         found = extents(tensors, written=True)
         refuse_overlap(found, remedy)
         self._extents = sorted(found, key=lambda e: e[:2])
         self._starts = [extent[:2] for extent in self._extents]
+        self.buffers = {extent.memory for extent in found}
+        on_host = [(e.low, e.high) for e in found if not e.memory]
+        self._host = np.array(on_host, np.uint64).reshape(-1, 2).T
+
+    def has_room(self, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+        """Whether these stretches of host memory are clear of the tensors, and of each other."""
+        starts = np.array(addresses, np.uint64)
+        lows = np.sort(np.concatenate([self._host[0], starts]))
+        highs = np.sort(np.concatenate([self._host[1], starts + np.array(sizes, np.uint64)]))
+        return bool((highs[:-1] <= lows[1:]).all() and (lows[:-1] < lows[1:]).all())
 
     def refuse(self, tensors: Iterable[Tensor], remedy: str) -> None:
         for memory, low, high, _, tensor in extents(tensors, written=False):

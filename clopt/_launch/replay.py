@@ -1,14 +1,17 @@
 """Doing as little as possible for a call that resembles an earlier one.
 
-The very same arrays only enqueue. Others of the same layouts are checked and bound. Only new
-layouts are planned.
+The very same arrays only enqueue. Fresh ones that are plainly alike are only bound. Others are
+checked one by one, and only new layouts are planned.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from clopt._launch.batch import Batch
+from clopt._launch.fresh import Pattern, glance
+from clopt._launch.overlap import Occupied
 from clopt._launch.plan import Plan
 from clopt._launch.stream import Stream
 from clopt._lru import LRU
@@ -17,7 +20,10 @@ from clopt._lru import LRU
 class Replay:
     """Hold `lock` from `find` until the plan has run: kernels are not thread-safe."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, occupied: Occupied | None = None) -> None:
+        """`occupied` is memory that the calls' checks keep their arrays out of."""
+        self._occupied = occupied or Occupied()
+        self._alike: dict[Hashable, tuple[Pattern, Plan]] = {}
         self.lock = threading.RLock()
         self._capacity = capacity
         self._plans: LRU[Plan] = LRU(capacity)
@@ -34,8 +40,14 @@ class Replay:
         identity = (purpose, *map(id, arrays))
         if call := self._calls.get(identity):
             return call[:2]
-        batch = gather()
-        plan = self._plans.get((purpose, batch.key), lambda: build(batch))
+        fresh = glance(arrays, self._occupied)
+        if fresh and (alike := self._alike.get((purpose, fresh.signature))):
+            batch, plan = alike[0].batch_for(fresh), alike[1]
+        else:
+            batch = gather()
+            plan = self._plans.get((purpose, batch.key), lambda: build(batch))
+            if fresh and not batch.transfers and not any(p.place.span for p in batch.present):
+                self._keep(self._alike, (purpose, fresh.signature), (Pattern(batch, fresh), plan))
         if not batch.transfers:
             self._remember(identity, arrays, batch, plan)
         return batch, plan
@@ -54,9 +66,12 @@ class Replay:
             watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
         except TypeError:  # A NumPy scalar cannot be watched.
             return
-        if len(self._calls) >= self._capacity:
-            self._calls.clear()
-        self._calls[identity] = batch, plan, watchers
+        self._keep(self._calls, identity, (batch, plan, watchers))
+
+    def _keep(self, shortcuts: dict[Hashable, Any], key: Hashable, value: object) -> None:
+        if len(shortcuts) >= self._capacity:
+            shortcuts.clear()
+        shortcuts[key] = value
 
 
 _shared: LRU[Replay] = LRU(16)

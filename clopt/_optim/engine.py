@@ -61,7 +61,7 @@ class Engine:
             self._scheduled = any(group.scheduled for group in roster.groups)
         if self._version != roster.version:
             self._numbers = Numbers(self._stream, roster.members)
-            self._replay = Replay(_PLANS_KEPT)
+            self._replay = Replay(_PLANS_KEPT, roster.occupied)
             self._version = roster.version
 
     def step(self, grads: Sequence[Any], grad_scale: float, stages: Stages) -> StepResult:

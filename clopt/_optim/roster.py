@@ -33,7 +33,7 @@ class Roster:
         # Where a framework shares the state's memory, this borrows it for a conversion.
         self.turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self.weights = Batch(stream)
-        self.occupied = Occupied([], TIED_WEIGHTS)
+        self.occupied = Occupied()
 
     def add(self, groups: Sequence[Group]) -> None:
         added: list[Member] = []

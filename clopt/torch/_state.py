@@ -5,6 +5,7 @@ or empty, a resume through them would be silently wrong.
 """
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ State = MutableMapping[torch.Tensor, Any]
 
 
 def _fingerprint(state: State) -> list[int]:
-    return [*map(id, state), *(id(value) for entry in state.values() for value in entry.values())]
+    return list(map(id, chain(state, *[entry.values() for entry in state.values()])))
 
 
 class Window:
