@@ -2,6 +2,7 @@ import os
 import tempfile
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pyopencl as cl
 import pytest
@@ -21,6 +22,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="clopt-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["CLOPT_CACHE_DIR"] = folder.name
+    # Only pyopencl's own loader sees PoCL from pip, so tinygrad has to borrow that loader.
+    if "PoCL 3.0" in clopt.default_queue().device.platform.version:
+        for loader in Path(cl.__file__).parent.glob(".libs/libOpenCL*"):
+            os.environ.setdefault("OPENCL_PATH", str(loader))
 
 
 def pytest_report_header():
@@ -64,3 +69,15 @@ def shape(request, impose):
 def host_memory(request, impose):
     """Staged buffers are apart from the host's memory, so a missing copy gives a wrong answer."""
     return impose() if request.param == "native" else impose(host_memory=request.param)
+
+
+@pytest.fixture(autouse=True)
+def oclgrind_is_silent(request):
+    """Oclgrind prints races and stray accesses, and carries on. Here they fail the test."""
+    if not clopt.default_queue().device.name.startswith("Oclgrind"):
+        yield
+        return
+    capture = request.getfixturevalue("capfd")
+    yield
+    report = capture.readouterr().err
+    assert "Kernel:" not in report, report

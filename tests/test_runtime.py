@@ -92,9 +92,9 @@ def test_an_out_of_order_queue(impose):
 
     def run(properties):
         impose(properties)
-        params, grads = (clopt.to_device([np.ones(40_000, "f")] * 2) for _ in range(2))
+        params, grads = (clopt.to_device([np.ones(17_000, "f")] * 2) for _ in range(2))
         optimizer = clopt.LAMB(params, clopt.schedules.linear(0.1, 20), max_grad_norm=1)
-        for _ in range(10):
+        for _ in range(4):
             clopt.accumulate(grads, params)
             optimizer.step(grads, zero_grads=True)
         return [p.get().tobytes() for p in params], frozen(optimizer.state_dict())

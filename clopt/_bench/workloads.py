@@ -81,6 +81,10 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Loss("cross-entropy, bfloat16", rows, 50304, "bfloat16"),
         ],
         "optimizers": [Step(name, model, name, needs.get(name, {})) for name in sorted(built_in())],
+        "scale": [
+            Step("AdamW, ten times the model", model * 10),
+            Step("AdamW, 20 times the small tensors", small * 20),
+        ],
         "adapters": [
             Step("clopt.torch AdamW", model, through="torch"),
             Step("clopt.torch RMSprop", model, "RMSprop", CENTERED, through="torch"),

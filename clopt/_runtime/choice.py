@@ -40,7 +40,13 @@ def queue_on(device: cl.Device) -> cl.CommandQueue:
         # PoCL from pip aborts the process at its first launch when it finds no linker.
         if "PoCL 3.0" in device.platform.version and not shutil.which("ld"):
             raise DeviceError(f"{device.name}: this PoCL needs the linker ld, from binutils")
-        return cl.CommandQueue(cl.Context([device]))
+        return cl.CommandQueue(_context_on(device))
+
+
+@cache
+def _context_on(device: cl.Device) -> cl.Context:
+    """Kept, because Intel's runtime voids a context that only its queues refer to."""
+    return cl.Context([device])
 
 
 def working_queue_on(device: cl.Device) -> cl.CommandQueue:
