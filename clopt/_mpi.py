@@ -75,10 +75,10 @@ def _average(stream: Stream, bucket: list[Tensor], comm: MPI.Intracomm) -> None:
         )
     grads, keys = [tensor.array for tensor in bucket], range(len(bucket))
     over_pairs("copy", keys, views, grads)
+    scale_grads(flat, 1 / comm.size)  # First, since the sum could overflow.
     values = flat.get()
     # Allreduce may add in a different order on each rank.
     comm.Reduce(MPI.IN_PLACE if comm.rank == 0 else values, values if comm.rank == 0 else None)
     comm.Bcast(values)
     flat.set(values)
-    scale_grads(flat, 1 / comm.size)
     over_pairs("copy", keys, grads, views)

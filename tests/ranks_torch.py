@@ -85,4 +85,14 @@ with pytest.raises(ValueError, match="block scales"):
     make("fsdp", state_dtype="int8")
 with pytest.raises(ValueError, match="sharded alike"):
     clopt.torch.SGD([*make("fsdp")[0].parameters(), torch.ones(1, requires_grad=True)], **OPTIONS)
+
+narrow = fully_shard(nn.Linear(4, 7).bfloat16(), mesh=MESH)
+optimizer = clopt.torch.AdamW(narrow.parameters())
+narrow(torch.ones(4).bfloat16()).sum().backward()
+optimizer.step()
+saved = copy.deepcopy(optimizer.state_dict())
+gathered = saved["state"][0]["p_residual"].full_tensor().view(torch.int16)
+optimizer.load_state_dict(saved)
+assert gathered.any()
+assert optimizer.state[narrow.weight]["p_residual"].full_tensor().view(torch.int16).equal(gathered)
 dist.destroy_process_group()

@@ -134,3 +134,52 @@ def test_narrow_weights_by_name_and_a_resume(tmp_path):
 def test_another_device_is_refused():
     with pytest.raises(ValueError, match="DEV=CL"):
         clopt.tinygrad.SGD([Tensor([1.0], device="PYTHON")])
+
+
+def test_tinygrads_own_checkpoint_holds_the_state(tmp_path):
+    def make():
+        return clopt.tinygrad.Adam([Tensor([1.0, 2.0])], clopt.schedules.linear(0.5, 9))
+
+    def go(optimizer, grads):
+        for grad in grads:
+            optimizer.params[0].grad = Tensor([grad, 1.0])
+            optimizer.step()
+        return optimizer.params[0].tolist(), optimizer.steps
+
+    go(first := make(), [3.0, 5.0])
+    nn.state.safe_save(nn.state.get_state_dict(first), path := str(tmp_path / "state"))
+    nn.state.load_state_dict(second := make(), nn.state.safe_load(path), verbose=False)
+    assert go(second, [-1.0, -2.0]) == go(first, [-1.0, -2.0])
+
+
+def test_views_of_weights_and_weights_that_become_views():
+    w = Tensor([[1.0, 2.0], [3.0, 4.0]]).realize()
+    tied, optimizer = w.T, clopt.tinygrad.SGD([w], 1.0)
+    tied.sum().backward()
+    optimizer.step()
+    assert tied.tolist() == [[0, 2], [1, 3]]
+    w.replace(Tensor([[1.0, 2.0], [3.0, 4.0]]).realize().T)
+    w.grad = Tensor.ones(2, 2)
+    Tensor.realize(*optimizer.schedule_step())
+    assert w.tolist() == [[0, 2], [1, 3]]
+    w.replace(w.cast(dtypes.bfloat16))
+    with pytest.raises(TypeError, match="before creating"):
+        optimizer.step()
+
+
+def test_an_equal_expression_is_not_trained_along():
+    base = Tensor([1.0, 2.0]).realize()
+    w, other = base * 2, base * 2
+    optimizer = clopt.tinygrad.SGD([w], 1.0)
+    w.grad = Tensor.ones(2)
+    optimizer.step()
+    assert (w.tolist(), other.tolist()) == ([1, 3], [2, 4])
+
+
+def test_an_assigned_rate_keeps_the_groups_in_proportion():
+    a, b = Tensor([0.0]), Tensor([0.0])
+    optimizer = clopt.tinygrad.SGD([{"params": [a]}, {"params": [b], "lr": 0.25}], 1.0)
+    optimizer.lr *= 0.5
+    a.grad = b.grad = Tensor([1.0])
+    optimizer.step()
+    assert (a.item(), b.item()) == (-0.5, -0.125)

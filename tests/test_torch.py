@@ -303,3 +303,37 @@ def test_hugging_faces_trainer_resumes(tmp_path):
         return flat(model)
 
     assert run(None).equal(run(str(tmp_path / "checkpoint-3")))
+
+
+def test_state_that_is_given_other_memory_or_other_keys():
+    results = []
+    for model, optimizer in pair():
+        train(model, optimizer)
+        first, second, *_ = optimizer.state.values()
+        first["exp_avg"].share_memory_()
+        second["exp_avg"].data = torch.zeros(4)
+        second["note"] = "mine"
+        results.append((train(model, optimizer), optimizer.state[model[0].weight]["exp_avg"]))
+        assert optimizer.state[model[0].bias]["note"] == "mine"
+    torch.testing.assert_close(*results)
+
+
+def test_a_load_spares_an_earlier_state_dict():
+    (model, optimizer), _ = pair()
+    train(model, optimizer)
+    early = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer)
+    wanted = copy.deepcopy((late := optimizer.state_dict())["state"])
+    optimizer.load_state_dict(early)
+    optimizer.load_state_dict(late)
+    torch.testing.assert_close(optimizer.state_dict()["state"], wanted, rtol=0, atol=0)
+
+
+def test_a_weight_transposed_in_place_and_an_edit_that_cannot_hold():
+    optimizer = clopt.torch.SGD([p := torch.zeros(2, 2)], 1.0)
+    p.data, p.grad = p.data.t(), torch.tensor([[0.0, 1], [0, 0]])
+    optimizer.step()
+    assert p.equal(-p.grad)
+    optimizer.param_groups[0]["max_grad_norm"] = 1.0
+    with pytest.raises(ValueError, match="whole optimizer"):
+        optimizer.step()

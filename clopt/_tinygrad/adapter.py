@@ -1,13 +1,11 @@
 """A clopt optimizer behind tinygrad's optimizer interface."""
 
-import operator
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-import pyopencl as cl
 from pyopencl.array import Array
 from tinygrad import Device, Tensor
 from tinygrad.nn import optim
@@ -18,6 +16,7 @@ from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
 from clopt._runtime.driver import guard
 from clopt._tinygrad import internals
 from clopt._tinygrad.internals import Handle, Stub
+from clopt._tinygrad.state import StateTensors
 
 
 class Adapter(optim.Optimizer):
@@ -43,11 +42,9 @@ class Adapter(optim.Optimizer):
             )
         with guard:
             self._queue = internals.queue_of(self.device)
-        # Equal expressions share a buffer, and some, such as Tensor.eye, have none.
-        for param in self.params:
-            param.replace(param.detach().clone(self.device).realize())
-        self._weights = _Arrays(self._queue, self.params)
-        self._grads = _Arrays(self._queue, self.params)
+        internals.give_buffers(self.params, self.device, check_sharing=True)
+        self._weights = internals.Arrays(self._queue, self.params)
+        self._grads = internals.Arrays(self._queue, self.params)
         arrays = iter(self._weights.of(list(map(internals.handle_of, self.params))))
         for group in groups:
             names = group["params"]
@@ -56,7 +53,10 @@ class Adapter(optim.Optimizer):
                 if any(names)
                 else [next(arrays) for _ in names]
             )
-        self._core = self._kind(groups, lr, **options)
+        self._state = StateTensors(self._queue, self.device)
+        self._core = self._kind.__new__(self._kind)
+        self._core._allocate = self._state.allocate
+        self._kind.__init__(self._core, groups, lr, **options)
         self._rate = (
             Tensor([self._core.lr], device=self.device, dtype="float32").contiguous().realize()
         )
@@ -87,7 +87,7 @@ class Adapter(optim.Optimizer):
             return
         # Outside TinyJit the stub is not needed, and scheduling it takes longer than the step.
         present, grads = self._gradients()
-        pending = [t for t in (*grads, *self.params, self._rate) if not internals.has_buffer(t)]
+        pending = [t for t in (*grads, self._rate) if not internals.has_buffer(t)]
         if pending or self.buffers:
             Tensor.realize(*pending, *self.buffers)
         tensors = [*self.params, *grads, self._rate]
@@ -105,8 +105,19 @@ class Adapter(optim.Optimizer):
             param.replace(after)
         return self.params + self.buffers
 
+    def _settle_weights(self) -> None:
+        """Loading a model puts other tensors, or views of them, in its weights' place."""
+        for index, (param, dtype) in enumerate(zip(self.params, self._weights.dtypes, strict=True)):
+            if param.dtype != dtype:
+                raise TypeError(
+                    f"params[{index}] has become {param.dtype}, from {dtype}; "
+                    "load the model before creating its optimizer"
+                )
+        internals.give_buffers(self.params, self.device)
+
     def _gradients(self) -> tuple[tuple[int, ...], list[Tensor]]:
         """Which weights have one, and each in a buffer of its own layout. None is ever written."""
+        self._settle_weights()
         present, grads = [], []
         for index, param in enumerate(self.params):
             if (grad := param.grad) is not None:
@@ -130,22 +141,31 @@ class Adapter(optim.Optimizer):
         before = self._weights.arrays
         if (arrays := self._weights.of(weights)) is not before:
             self._core._engine.roster.move(arrays)
+        self._state.adopt(self._core._engine)
         if self._rate_seen is not None:
             value = float(internals.array_of(self._queue, rate, 1, np.dtype("float32")).get()[0])
             if value != self._rate_seen:
-                self._core.lr = self._rate_seen = value
+                for group, share in zip(self._core.param_groups, self._shares, strict=False):
+                    group["lr"] = value * share
+                self._rate_seen = value
+
+    def _current(self) -> Optimizer:
+        """The optimizer, once it has taken up whatever was loaded or assigned."""
+        self._settle_weights()
+        self._rate.realize()
+        with guard:
+            weights = list(map(internals.handle_of, self.params))
+            self._follow(weights, internals.handle_of(self._rate))
+        return self._core
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        Tensor.realize(*self.params, self._rate)
-        with guard:
-            self._follow(
-                list(map(internals.handle_of, self.params)), internals.handle_of(self._rate)
-            )
-        return getattr(self._core, name)(*arguments, **options)
+        return getattr(self._current(), name)(*arguments, **options)
 
     @property
     def lr(self) -> Tensor:
         """The next rate, as the tensor that tinygrad's schedulers assign to.
+
+        It is the first group's, and the others keep their proportion to it.
 
         Once it has been asked for, each step waits to read it. Setting `lr` to a number or a
         schedule needs no such wait.
@@ -156,7 +176,11 @@ class Adapter(optim.Optimizer):
 
     @lr.setter
     def lr(self, lr: Rate | Tensor) -> None:
-        self._core.lr = lr.item() if isinstance(lr, Tensor) else lr
+        if isinstance(lr, Tensor):
+            if lr is not self._rate:
+                self.lr.assign(lr.cast(self._rate.dtype).reshape(1))
+            return
+        self._core.lr = lr
         if self._rate_seen is not None:
             self._show_rate()
 
@@ -165,10 +189,21 @@ class Adapter(optim.Optimizer):
         handle = internals.handle_of(self._rate.realize())
         internals.array_of(self._queue, handle, 1, value.dtype).set(value)
         self._rate_seen = float(value[0])
+        engine = self._core._engine
+        rates = [group.rate(engine.steps) for group in engine.roster.groups]
+        self._shares = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+
+    def _asdict(self) -> dict[str, Any]:
+        """What tinygrad's `get_state_dict` and `load_state_dict` find in this object."""
+        engine = self._current()._engine
+        rate = {} if callable(self.param_groups[0]["lr"]) else {"lr": self.lr}
+        with guard:
+            state = self._state.shown(engine)
+        return {"params": self.params, "buffers": self.buffers, **rate, **state}
 
     @property
     def steps(self) -> int:
-        return self._core.steps
+        return self._current().steps
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -205,30 +240,3 @@ class Adapter(optim.Optimizer):
         self._call(method, saved)
         if self._rate_seen is not None:
             self._show_rate()
-
-
-class _Arrays:
-    """tinygrad's buffers as arrays: the same list for the same handles, so that plans replay."""
-
-    def __init__(self, queue: cl.CommandQueue, params: Sequence[Tensor]) -> None:
-        self._queue = queue
-        self._shapes = [param.shape for param in params]
-        self._dtypes = [param.dtype for param in params]
-        self._key: object = None
-        self._handles: Sequence[Handle] = ()
-        self.arrays: list[Any] = []
-
-    def of(
-        self, handles: Sequence[Handle], present: Sequence[int] | None = None, dtypes: Any = None
-    ) -> list[Any]:
-        if (present, dtypes) == self._key and all(map(operator.is_, handles, self._handles)):
-            return self.arrays
-        arrays: list[Any] = [None] * len(self._shapes)
-        indices = range(len(arrays)) if present is None else present
-        for index, handle, dtype in zip(indices, handles, dtypes or self._dtypes, strict=False):
-            shape = self._shapes[index]
-            arrays[index] = internals.array_of(
-                self._queue, handle, shape, internals.numpy_dtype(dtype)
-            )
-        self._key, self._handles, self.arrays = (present, dtypes), handles, arrays
-        return arrays

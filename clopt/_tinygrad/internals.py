@@ -6,7 +6,9 @@ the weights and gradients, and the device is taught to call us in that kernel's 
 
 import ctypes
 import itertools
+import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -16,6 +18,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.engine.realize import capturing
+from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import KernelInfo, UOp
 
 from clopt._dtypes import BFLOAT16
@@ -67,6 +70,23 @@ def has_buffer(tensor: Tensor) -> bool:
     return bool(tensor.uop.has_buffer_identity() and tensor.uop.is_realized)
 
 
+def give_buffers(tensors: Sequence[Tensor], device: str, check_sharing: bool = False) -> None:
+    """See that each has a buffer to itself, to be written in place.
+
+    Views and constants have none, and equal expressions share one. The others keep theirs,
+    since views of them, or a captured TinyJit, may rely on it.
+    """
+    if lacking := [tensor for tensor in tensors if not has_buffer(tensor)]:
+        Tensor.realize(*lacking)
+    everyone = [ref() for ref in list(all_tensors)] if check_sharing else []
+    users = Counter(tensor.uop for tensor in everyone if tensor is not None)
+    taken = set()
+    for tensor in tensors if check_sharing else lacking:
+        if not has_buffer(tensor) or users[tensor.uop] > 1 or tensor.uop.base in taken:
+            tensor.replace(tensor.detach().clone(device).realize())
+        taken.add(tensor.uop.base)
+
+
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return BFLOAT16 if dtype == dtypes.bfloat16 else np.dtype(dtype.fmt or "V1")
 
@@ -98,3 +118,28 @@ class Stub:
             return UOp.sink(*stores, arg=KernelInfo(name=self._name, opts_to_apply=()))
 
         return Tensor.custom_kernel(*written, *read, fxn=kernel)[: len(written)]
+
+
+class Arrays:
+    """tinygrad's buffers as arrays: the same list for the same handles, so that plans replay."""
+
+    def __init__(self, queue: cl.CommandQueue, params: Sequence[Tensor]) -> None:
+        self._queue = queue
+        self._shapes = [param.shape for param in params]
+        self.dtypes = [param.dtype for param in params]
+        self._key: object = None
+        self._handles: Sequence[Handle] = ()
+        self.arrays: list[Any] = []
+
+    def of(
+        self, handles: Sequence[Handle], present: Sequence[int] | None = None, dtypes: Any = None
+    ) -> list[Any]:
+        if (present, dtypes) == self._key and all(map(operator.is_, handles, self._handles)):
+            return self.arrays
+        arrays: list[Any] = [None] * len(self._shapes)
+        indices = range(len(arrays)) if present is None else present
+        for index, handle, dtype in zip(indices, handles, dtypes or self.dtypes, strict=False):
+            shape = self._shapes[index]
+            arrays[index] = array_of(self._queue, handle, shape, numpy_dtype(dtype))
+        self._key, self._handles, self.arrays = (present, dtypes), handles, arrays
+        return arrays

@@ -63,6 +63,7 @@ class Adapter(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if float(getattr(self, "found_inf", None) or 0):
+            self.last_step = StepResult(None, skipped=True)
             return loss
         scale = getattr(self, "grad_scale", None)
         with guard:
@@ -75,10 +76,7 @@ class Adapter(torch.optim.Optimizer):
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for name in param_group.keys() & GLOBAL.keys():
-            # ZeroRedundancyOptimizer repeats the constructor's keywords in each group.
-            if param_group[name] != self._settings[name]:
-                refuse_unknown("a group", [name], {})
+        self._refuse_global(param_group)
         super().add_param_group(param_group)
         if self._bound:
             try:
@@ -93,7 +91,7 @@ class Adapter(torch.optim.Optimizer):
         with torch.no_grad(), guard:
             binding, _ = self._sync()
             saved = super().state_dict()
-            state = {key: dict(entry) for key, entry in saved["state"].items()}
+            state = {key: copy.copy(entry) for key, entry in saved["state"].items()}
             if portable:
                 keys = [key for group in saved["param_groups"] for key in group["params"]]
                 key_of = dict(zip(map(id, all_params(self.param_groups)), keys, strict=True))
@@ -107,7 +105,8 @@ class Adapter(torch.optim.Optimizer):
                         else torch.from_numpy(array)
                         for name, array in entry.items()
                     }
-        for entry in state.values():  # torch counts on the host, in floats.
+        # torch counts on the host, in floats.
+        for entry in [e for e in state.values() if isinstance(e, dict) and "step" in e]:
             step = int(entry["step"])
             entry["step"] = torch.tensor(
                 step, dtype=torch.float32 if step <= 2**24 else torch.float64
@@ -220,6 +219,8 @@ class Adapter(torch.optim.Optimizer):
         if progress is not None and (progress != self._progress or bound is not self._bound):
             with restore.well_formed():
                 checked = snapshot.checked_progress(json.loads(progress))
+        for group in groups:
+            self._refuse_global(group)
         binding.follow(groups)
         window.adopt(self.state, about)
         window.update(self.state)
@@ -229,6 +230,12 @@ class Adapter(torch.optim.Optimizer):
             self._note_progress(binding)
         self._bound = bound
         return bound
+
+    def _refuse_global(self, group: Mapping[str, Any]) -> None:
+        # ZeroRedundancyOptimizer repeats the constructor's keywords in each group, and copies them.
+        for name in (GLOBAL.keys() & group.keys()) - {"scaler"}:
+            if group[name] != self._settings[name]:
+                refuse_unknown("a group", [name], {})
 
     def _bind(self, wanted: set[int]) -> tuple[Binding, Window]:
         """A new binding starts from nothing, and adopts the old one's state like any other."""

@@ -36,6 +36,8 @@ def _plain(value: Any) -> Any:
     """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
@@ -104,7 +106,7 @@ class Binding:
         ]
         self.core = kind.__new__(kind)
         self.core._allocate = residence.allocate
-        self.core._whole_model = zero is None and len(chosen) == len(trained)
+        self.core._whole_model = zero is None and 0 < len(chosen) == len(trained)
         options["queue"] = residence.stream.queue
         kind.__init__(self.core, own_groups, **options)
         engine = self.core._engine
@@ -167,6 +169,6 @@ class Binding:
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _plain(group[name]) for name in self._names}
 
-    def _current_addresses(self) -> list[int]:
-        params = map(views.local, self.params) if self._sharded else self.params
-        return [param.data_ptr() for param in params]
+    def _current_addresses(self) -> list[object]:
+        params = list(map(views.local, self.params)) if self._sharded else self.params
+        return [*map(torch.Tensor.data_ptr, params), *map(torch.Tensor.stride, params)]

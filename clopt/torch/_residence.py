@@ -51,6 +51,7 @@ class Residence:
             self.stream.queue.finish()
 
     def step(self, core: Optimizer, grads: Grads, grad_scale: float) -> StepResult:
+        grads = [g.resolve_neg() if g is not None and g.is_neg() else g for g in grads]
         arrays = [None if grad is None else self._array(k, grad) for k, grad in enumerate(grads)]
         with self.turn():
             return core.step(arrays, grad_scale=grad_scale)

@@ -83,6 +83,8 @@ def like(param: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """State for each element, sharded as its weight is."""
     if not isinstance(param, DTensor):
         return shard
+    if shard.dtype == torch.int16:  # Neither gloo nor NCCL can gather that.
+        shard = shard.view(torch.bfloat16)
     spec: Any = param._spec
     meta = spec.tensor_meta._replace(dtype=shard.dtype)
     # from_local would move offloaded state to the mesh's device, away from where it is stepped.

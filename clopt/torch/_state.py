@@ -5,15 +5,18 @@ or empty, a resume through them would be silently wrong.
 """
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from clopt._errors import DeviceError
 from clopt._launch.layout import dense_strides
 from clopt._optim import entries, restore
 from clopt._optim.members import RESIDUAL, Member
+from clopt._optim.recipe import all_states
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._binding import Binding
@@ -22,7 +25,8 @@ State = MutableMapping[torch.Tensor, Any]
 
 
 def _fingerprint(state: State) -> list[int]:
-    return list(map(id, chain(state, *[entry.values() for entry in state.values()])))
+    values = [entry.values() for entry in state.values() if isinstance(entry, dict)]
+    return list(map(id, chain(state, *values)))
 
 
 class Window:
@@ -31,6 +35,11 @@ class Window:
         self._roster = binding.core._engine.roster
         self._shown: list[dict[str, Any]] = [{} for _ in binding.params]
         self._fingerprint: list[int] | None = None
+        # `.data =` and `share_memory_()` give a tensor other memory, and leave it the same object.
+        self._tensors: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        names = all_states(self._roster.declaration)
+        self._keys = {"step", RESIDUAL, *names, *(f"{name}_scale" for name in names)}
         self._version = self._roster.version
         self._incomplete = set(range(len(binding.params)))  # A step may yet add to these.
 
@@ -39,17 +48,28 @@ class Window:
 
         `about` has what a checkpoint says of each weight, by the weight's id.
         """
-        if _fingerprint(state) == self._fingerprint:
+        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        if _fingerprint(state) == self._fingerprint and addresses == self._addresses:
             return
+        triples = zip(self._tensors, addresses, self._addresses, strict=True)
+        moved = {id(tensor) for tensor, now, before in triples if now != before}
         roster, members, fitted = self._roster, list(self._roster.members), {}
         for index, (param, shown) in enumerate(zip(self._binding.params, self._shown, strict=True)):
-            entry = state.get(param, {})
-            if entry.keys() != shown.keys() or any(entry[key] is not shown[key] for key in shown):
-                values = {key: self._detached(value) for key, value in entry.items()}
-                structure = roster.groups[members[index].group].structure
-                members[index], fitted[index] = restore.accept(
-                    roster, members[index], structure, values, (about or {}).get(id(param))
-                )
+            entry = {key: value for key, value in state.get(param, {}).items() if key in self._keys}
+            if entry.keys() == shown.keys() and all(
+                entry[key] is tensor and id(tensor) not in moved for key, tensor in shown.items()
+            ):
+                continue
+            member = members[index]
+            # Someone may still hold the tensors that were shown, so their memory is left alone.
+            member = replace(member, places={}) if shown else member
+            members[index], fitted[index] = restore.accept(
+                roster,
+                member,
+                roster.groups[member.group].structure,
+                {key: views.local(value) for key, value in entry.items()},
+                (about or {}).get(id(param)),
+            )
         if fitted:
             roster.allocate(members)
             with self._residence.turn():
@@ -90,11 +110,16 @@ class Window:
             keys += [RESIDUAL] if RESIDUAL in member.places and counter["step"] else []
             shown = {key: self._view(member, key, param) for key in keys}
             if shown or counter["step"]:
-                state[param] = {"step": self._view(member, "counter", param), **shown}
+                shown = {"step": self._view(member, "counter", param), **shown}
+            others = {k: v for k, v in state.get(param, {}).items() if k not in self._keys}
+            if shown or others:
+                state[param] = shown | others
             else:
                 state.pop(param, None)
-            self._shown[index] = dict(state.get(param, {}))
+            self._shown[index] = shown
         self._fingerprint = _fingerprint(state)
+        self._tensors = [tensor for shown in self._shown for tensor in shown.values()]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
 
     def _view(self, member: Member, key: str, param: torch.Tensor) -> torch.Tensor:
         stored, place = member.places[key]
@@ -105,6 +130,8 @@ class Window:
             )
         if stored.nbytes:
             memory = self._residence.arenas[place.buffers[0]][place.offset :][: stored.nbytes]
+            # A storage of its own, so that saving or sharing this tensor leaves the arena alone.
+            memory = dlpack.from_dlpack(dlpack.to_dlpack(memory))  # type: ignore[attr-defined]
             view = memory.view(dtype).as_strided(
                 stored.shape, dense_strides(stored.shape, stored.order)
             )
@@ -112,12 +139,3 @@ class Window:
             device = next(iter(self._residence.arenas.values())).device
             view = torch.empty(stored.shape, dtype=dtype, device=device)
         return sharding.like(param, view) if stored.per == 1 else view
-
-    def _detached(self, value: Any) -> Any:
-        """A value that writing the state cannot change: it may be a view of that very state."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        value = views.local(value)
-        address = value.untyped_storage().data_ptr()
-        ours = any(address == arena.data_ptr() for arena in self._residence.arenas.values())
-        return value.clone() if ours and value.is_cpu else value
