@@ -108,6 +108,7 @@ class LossScaler:
         assert self._placed is not None
         array, batch = self._placed
         buffer: Any = array.base_data
+        scale = min(max(scale, self._settings["min_scale"]), self._settings["max_scale"])
         state = np.array([(scale, good_steps)], _STATE)
         cl.enqueue_copy(batch.stream.side, buffer, state, wait_for=array.events)
 

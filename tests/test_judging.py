@@ -130,3 +130,9 @@ def test_schedules():
     for make, arguments in ((schedules.cosine, (1, 0)), (schedules.linear, (-1, 5))):
         with pytest.raises(ValueError):
             make(*arguments)
+
+
+def test_a_gradient_that_overflows_as_it_is_scaled_is_skipped():
+    optimizer = clopt.Adam([p := device([1, 1])], skip_nonfinite=True)
+    assert optimizer.step([device([1e38, 1])], grad_scale=10).skipped
+    assert host(p).tolist() == [1, 1]

@@ -115,3 +115,10 @@ def test_names_never_reach_the_source():
     optimizer.step({name: device([1])})
     assert host(p) == pytest.approx(0.9)
     assert optimizer.source() == clopt.Adam([p]).source()
+
+
+def test_a_group_can_be_replaced_or_given_an_array():
+    optimizer = clopt.Adam([p := device([1])], 0.1)
+    optimizer.param_groups[0] = optimizer.param_groups[0] | {"lr": 0.5, "betas": np.zeros(2)}
+    optimizer.step([device([1])])
+    assert (host(p), optimizer.param_groups[0]["betas"]) == (pytest.approx(0.5), (0, 0))

@@ -74,6 +74,7 @@ def test_it_appears_in_the_adapters(declare):
             "typo",
         ),
         ("p -= g;\n{% if nestrov %}\np -= g;\n{% endif %}", 2, "nestrov"),
+        ("{% per tensor %}\nscalar a = mean(g);\nscalar b = sum(g - a);", 3, "another section"),
         ("\n{% if %}", 2, "Expected"),
         ("p -= g;\n{% per banana %}\np -= g;", 2, "banana"),
         ("\np -= g / norm(g);", 2, "per tensor"),

@@ -121,7 +121,7 @@ AMD = ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1030", "-nogpulib", "-O1", "-S"
 def test_clang_takes_every_template(sources, tmp_path, serial, target):
     programs = sources(serial=serial, max_group=256, max_arguments=128)
     for k, source in enumerate(programs):
-        (tmp_path / f"{k}.cl").write_text(source.with_origins())
+        (tmp_path / f"{k}.cl").write_text(source.text)
         assert not re.search(r"\bdouble", source.text)
     flags = ["-cl-std=CL1.2", "-Werror", "-Wdouble-promotion", "-Wno-pass-failed", *target]
     flags += ["-cl-no-stdinc", "-include", "opencl-c.h"]  # clang 14's own ties vload_half to fp16.

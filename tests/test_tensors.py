@@ -161,9 +161,13 @@ def test_more_elements_than_32_bits_can_count():
     count, queue = 2**31 + 1, clopt.default_queue()
     if queue.device.max_mem_alloc_size < 2 * count or queue.device.global_mem_size < 8 * count:
         pytest.skip("the device is too small")
-    p, g = Array(queue, count, np.float16), Array(queue, count, np.float16)
+    p, g = clopt.zeros_like([np.broadcast_to(np.float16(0), count)] * 2)
     for array in (p, g):
-        cl.enqueue_fill_buffer(queue, array.data, np.float16(1), 0, array.nbytes)
+        for start in range(0, array.nbytes, 2**30):  # NVIDIA cannot fill it all at once.
+            size = min(array.nbytes - start, 2**30)
+            cl.enqueue_fill_buffer(
+                queue, array.base_data, np.float16(1), array.offset + start, size
+            )
     clopt.SGD([p], 0.5, master_bits=16).step([g])
     assert [p[k : k + 1].get() for k in (0, count // 2, count - 1)] == [0.5] * 3
     assert float(clopt.grad_norm(p, 1)) == pytest.approx(count / 2, rel=1e-6)
@@ -182,3 +186,11 @@ def test_fresh_gradients_that_only_look_alike_are_still_checked(place):
     clopt.scale_grads([place(np.ones(4)), place(np.ones(4))], 2)
     with pytest.raises(ValueError, match="overlap"):
         clopt.scale_grads([twice := place(np.ones(4)), twice], 2)
+
+
+def test_a_numpy_array_that_is_changed_in_place_is_checked_again():
+    grad = np.ones(4, np.float32)
+    clopt.scale_grads(grad, 2)
+    grad.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        clopt.scale_grads(grad, 2)

@@ -28,6 +28,11 @@ class Fresh(NamedTuple):
     handles: list[int]  # of each one's buffer, or its address
 
 
+def host_facts(arrays: Sequence[object]) -> tuple[Any, ...]:
+    """All of which NumPy lets its user change in place."""
+    return tuple([_OF_HOST_ARRAY(array) for array in arrays if isinstance(array, np.ndarray)])
+
+
 def glance(arrays: Sequence[object], occupied: Occupied) -> Fresh | None:
     present: list[Any] = [array for array in arrays if array is not None]
     gaps = tuple([array is None for array in arrays])
@@ -50,7 +55,7 @@ def glance(arrays: Sequence[object], occupied: Occupied) -> Fresh | None:
         handles = [array.ctypes.data for array in present]
         if not occupied.has_room(handles, [array.nbytes for array in present]):
             return None
-        facts = tuple(map(_OF_HOST_ARRAY, present))
+        facts = host_facts(present)
     else:
         return None
     return Fresh((gaps, facts), present, handles)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from clopt._launch.batch import Batch
-from clopt._launch.fresh import Pattern, glance
+from clopt._launch.fresh import Pattern, glance, host_facts
 from clopt._launch.overlap import Occupied
 from clopt._launch.plan import Plan
 from clopt._launch.stream import Stream
@@ -27,7 +27,7 @@ class Replay:
         self.lock = threading.RLock()
         self._capacity = capacity
         self._plans: LRU[Plan] = LRU(capacity)
-        self._calls: dict[Hashable, tuple[Batch, Plan, object]] = {}
+        self._calls: dict[Hashable, tuple[Batch, Plan, object, object]] = {}
 
     def find(
         self,
@@ -38,7 +38,8 @@ class Replay:
     ) -> tuple[Batch, Plan]:
         """`gather` checks the arrays. `build` must depend on the purpose and the batch alone."""
         identity = (purpose, *map(id, arrays))
-        if call := self._calls.get(identity):
+        call = self._calls.get(identity)
+        if call and (not call[0].on_host or call[2] == host_facts(arrays)):
             return call[:2]
         fresh = glance(arrays, self._occupied)
         if fresh and (alike := self._alike.get((purpose, fresh.signature))):
@@ -66,7 +67,9 @@ class Replay:
             watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
         except TypeError:  # A NumPy scalar cannot be watched.
             return
-        self._keep(self._calls, identity, (batch, plan, watchers))
+        self._keep(
+            self._calls, identity, (batch, plan, batch.on_host and host_facts(arrays), watchers)
+        )
 
     def _keep(self, shortcuts: dict[Hashable, Any], key: Hashable, value: object) -> None:
         if len(shortcuts) >= self._capacity:

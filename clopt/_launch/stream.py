@@ -13,6 +13,15 @@ from clopt._runtime.driver import guard
 from clopt._runtime.profile import Profile, profile_of
 
 _CELL_BYTES = 64
+_MOST_A_FILL = 2**30  # bytes. NVIDIA hangs, and then faults, on a fill of over 2^31 patterns.
+
+
+def clear(queue: cl.CommandQueue, buffer: cl.Buffer) -> None:
+    """Zero a new buffer, and wait: NVIDIA allocates at first use, and only then runs out."""
+    for start in range(0, buffer.size, _MOST_A_FILL):
+        size = min(buffer.size - start, _MOST_A_FILL)
+        word = np.zeros(1, np.uint8 if size % 4 else np.uint32)
+        cl.enqueue_fill_buffer(queue, buffer, word, start, size).wait()
 
 
 class Stream:
@@ -30,9 +39,7 @@ class Stream:
     def allocate(self, nbytes: int) -> cl.Buffer:
         """A buffer of zeros, ready for any queue."""
         buffer = self.reserve(nbytes)
-        word = np.zeros(1, np.uint8 if buffer.size % 4 else np.uint32)
-        # NVIDIA allocates at first use, so only a finished fill proves that the memory is there.
-        cl.enqueue_fill_buffer(self.side, buffer, word, 0, buffer.size).wait()
+        clear(self.side, buffer)
         return buffer
 
     def constant(self, values: NDArray[Any]) -> cl.Buffer:

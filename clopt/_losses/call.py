@@ -7,7 +7,7 @@ import numpy as np
 from pyopencl.array import Array
 
 from clopt import _checks
-from clopt._dtypes import DType, arithmetic
+from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.batch import Batch, Placed
 from clopt._launch.elements import Partials
 from clopt._launch.kernel import Argument
@@ -59,6 +59,14 @@ class LossCall:
     def scale_arguments(self) -> list[Argument]:
         scaled = [Argument("loss_scale", "float", buffer=True)] if self._beside else []
         return [Argument("grad_scale"), *scaled]
+
+    def move_small(self, *names: str) -> None:
+        """Copy these beside an input that is on the device, which then needs no waiting for."""
+        for name in names if isinstance(self.input, Array) else ():
+            array = self.arrays.get(name)
+            if isinstance(array, np.ndarray) and array.size and array.dtype in C_TYPES:
+                data = self.stream.constant(array.ravel().view(np.uint8))
+                self.arrays[name] = Array(self.stream.queue, array.shape, array.dtype, data=data)
 
     def describe(self, name: str, shape: tuple[int, ...] | None = None, **options: Any) -> Tensor:
         label = {"upstream": "grad_scale"}.get(name, name)

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from pyopencl.array import Array
 
 from clopt import _checks
-from clopt._dtypes import FLOATS, INDICES
+from clopt._dtypes import FLOAT32, FLOATS, INDICES, arithmetic
 from clopt._launch import elements
 from clopt._launch.batch import Batch, Placed
 from clopt._launch.elements import Variable, partial_bytes
@@ -65,7 +64,7 @@ def cross_entropy(
     if isinstance(targets, int | list | tuple | np.generic):
         targets = np.asarray(targets)
     if isinstance(weight, list | tuple):
-        weight = np.asarray(weight, np.float32)
+        weight = np.asarray(weight, arithmetic(getattr(logits, "dtype", FLOAT32)))
     if not is_array(targets):
         raise TypeError(f"targets is a {type(targets).__name__}; pass an int or an array")
     role = "probabilities" if targets.dtype in FLOATS else "targets"
@@ -77,8 +76,7 @@ def cross_entropy(
             raise ValueError(f"logits has shape {shape}, but needs a last axis, of classes")
         if role == "targets" and isinstance(targets, np.ndarray):
             _require_classes(call.describe("targets", dtypes=INDICES), shape[-1], ignore_index)
-        if isinstance(logits, Array):
-            _move_small_inputs(call)
+        call.move_small("targets", "weight")
         counted = reduction == "mean" and role == "targets"
         divisor = max(math.prod(shape[:-1]), 1) if reduction == "mean" and not counted else 1
         call.numbers |= numbers | {"divisor": divisor}
@@ -101,15 +99,6 @@ def _require_classes(targets: Tensor, classes: int, ignore_index: int) -> None:
             f"targets holds {values[wrong].flat[0]}, but there are {classes} classes; "
             f"use 0 to {classes - 1}, or ignore_index ({ignore_index})"
         )
-
-
-def _move_small_inputs(call: LossCall) -> None:
-    """Kernels that read the host's memory would have to be waited for."""
-    for name in ("targets", "weight"):
-        array = call.arrays.get(name)
-        if isinstance(array, np.ndarray) and array.size and array.dtype in (*FLOATS, *INDICES):
-            data = call.stream.constant(array.ravel().view(np.uint8))
-            call.arrays[name] = Array(call.stream.queue, array.shape, array.dtype, data=data)
 
 
 def _check(call: LossCall) -> dict[str, Tensor]:

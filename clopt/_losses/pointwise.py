@@ -6,6 +6,9 @@ All take `grad=None, reduction="mean", grad_scale=1.0, scaler=None`, as `cross_e
 
 from typing import Any
 
+import numpy as np
+from pyopencl.array import Array
+
 from clopt import _checks
 from clopt._launch import elements
 from clopt._launch.batch import Batch, Placed
@@ -14,7 +17,7 @@ from clopt._launch.kernel import Argument
 from clopt._launch.layout import Layout, c_order, dense_strides, dims_of, layout_of
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._launch.tensors import AnyArray, Tensor, is_array
+from clopt._launch.tensors import AnyArray, Tensor
 from clopt._losses.call import LossCall, Reduction, outputs
 from clopt._runtime.driver import guard
 from clopt._scaler import LossScaler
@@ -94,8 +97,8 @@ def bce_with_logits(
     class on the last axis.
     """
     arrays, numbers = {"pred": pred, "target": target}, {}
-    if pos_weight is not None and is_array(pos_weight):
-        arrays["pos_weight"] = pos_weight  # type: ignore[assignment]
+    if isinstance(pos_weight, Array | np.ndarray):
+        arrays["pos_weight"] = pos_weight
     else:
         weight = 1 if pos_weight is None else pos_weight
         numbers["pos_weight"] = _checks.number("pos_weight", weight, _checks.NOT_NEGATIVE)
@@ -151,6 +154,7 @@ def _loss(
 
     with guard:
         call = LossCall(arrays, grad, reduction, grad_scale, scaler)
+        call.move_small("pos_weight")
         shape = call.input.shape
         divisor = max(call.input.size, 1) if reduction == "mean" else 1
         call.numbers |= numbers | {"divisor": divisor}
@@ -163,6 +167,8 @@ def _broadcast(tensor: Placed, like: Layout) -> Placed:
     layout, place = tensor
     if layout.shape == like.shape:
         return tensor
+    if place.span:
+        raise ValueError("pos_weight is too large for one buffer; broadcast it to pred's shape")
     packed = dense_strides(layout.shape, c_order(layout.shape), layout.dtype.itemsize)
     own = zip(layout.shape, layout.strides if place.dims else packed, strict=True)
     strides = (0,) * (len(like.shape) - len(layout.shape)) + tuple(s * (n > 1) for n, s in own)

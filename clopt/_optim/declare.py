@@ -16,18 +16,8 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 RESERVED = frozenset(
     {"p", "g", "step", "numel", "ema", "ema_decay", "maximize", "matrix", "grad_factor", "params"}
     | {"i", "n", "row", "table", "chunk", "first", "end", "start", "tile", "turn", "part", "key"}
-    | {
-        "dice",
-        "active",
-        "aligned",
-        "whole_chunk",
-        "rescale",
-        "factor",
-        "numbers",
-        "counter",
-        "scalars",
-        "verdict",
-    }
+    | {"dice", "active", "aligned", "whole_chunk", "rescale", "factor", "p_residual"}
+    | {"numbers", "counter", "scalars", "verdict"}
 )
 
 _LEAST_LOG = -200.0  # for a beta of 0: its powers vanish, and its products stay finite

@@ -4,6 +4,7 @@ import difflib
 import inspect
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -125,8 +126,9 @@ class Group:
         if len(params) != len(self.arrays) or not all(map(operator.is_, params, self.arrays)):
             raise ValueError('a group\'s "params" cannot be edited; use add_param_group')
         self._seen["params"] = params  # Comparing another list would compare its arrays.
-        if self.live == self._seen:
-            return None
+        with suppress(ValueError):  # An array has no truth value, and is an edit.
+            if self.live == self._seen:
+                return None
         known = self.options.keys() | {"params", "param_names"}
         if misplaced := (self.live.keys() - known) & GLOBAL.keys():
             refuse_unknown("a group", misplaced, self.options)

@@ -23,13 +23,13 @@ from clopt._scaler import LossScaler, checked_scaler
 class StepResult:
     """What one step found. It keeps its own values, and reading them waits for that step."""
 
-    def __init__(self, cell: Cell | None) -> None:
-        self._cell = cell
+    def __init__(self, cell: Cell | None, skipped: bool = False) -> None:
+        self._cell, self._skipped = cell, skipped
 
     @property
     def skipped(self) -> bool:
         """Whether the step was left out because a gradient was inf or NaN."""
-        return self._cell is not None and bool(self._cell.read()["skipped"])
+        return self._skipped if self._cell is None else bool(self._cell.read()["skipped"])
 
     @property
     def grad_norm(self) -> float | None:

@@ -13,6 +13,7 @@ _TORCH_KEYS = frozenset(
     {"alpha", "amsgrad", "beta2_decay", "betas", "centered", "d", "dampening", "eps", "etas"}
     | {"initial_accumulator_value", "lambd", "lr_decay", "momentum", "momentum_decay"}
     | {"nesterov", "rho", "step_sizes", "t0"}
+    | {"trust_ratio"}  # None of torch's has it, and without it LAMB would pass for RAdam.
 )
 
 

@@ -153,7 +153,7 @@ class Optimizer:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's tensors and options. An edit to an option holds from the next step."""
-        return [group.live for group in self._engine.roster.groups]
+        return self._engine.roster.live
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add `{"params": ..., **overrides}`. Its gradients follow those of the earlier groups."""
@@ -179,6 +179,7 @@ class Optimizer:
         """A snapshot in torch's layout, with NumPy values, that keeps every stored bit.
 
         With `portable`, narrow state is decoded and residuals are left out, as torch needs.
+        Its loader also needs each array as a tensor, from `torch.from_numpy`.
         """
         with guard, self._lock:
             return snapshot.state_dict(self._engine, portable)

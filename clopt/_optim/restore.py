@@ -96,6 +96,8 @@ def accept(
         step = _step(label, arrays.pop("step", None), bool(arrays), member)
         residual = arrays.pop(RESIDUAL, None)
         if residual is not None:
+            if residual.dtype == BFLOAT16:  # Sharded, its bits go as a type that can be gathered.
+                residual = residual.view(INT16)
             _require(label, RESIDUAL, residual, layout.shape, (INT8, INT16))
         if weight and weight["dtype"] != layout.dtype.name:
             residual = None  # It continues the digits of another type.

@@ -27,6 +27,7 @@ class Roster:
     def __init__(self, declaration: Declaration, stream: Stream, allocate: arena.Allocate) -> None:
         self.declaration, self.stream, self._allocate = declaration, stream, allocate
         self.groups: list[Group] = []
+        self.live: list[dict[str, Any]] = []  # the list that users see and edit
         self.members: list[Member] = []
         self.version = 0  # Plans made for an earlier one are void.
         self.names: dict[str, int] | None = None  # if every weight has one
@@ -54,6 +55,7 @@ class Roster:
         weights, occupied = self._placed(everyone)
         members.allocate(added, self._allocate, self.stream.profile)
         self.groups += groups
+        self.live += [group.live for group in groups]
         self.weights, self.occupied = weights, occupied
         self.names = names if len(names) == len(everyone) else None
         self.commit(everyone)
@@ -87,6 +89,10 @@ class Roster:
 
     def follow_edits(self) -> bool:
         """Take up what the user changed in `param_groups`. True if there was anything."""
+        if len(self.live) != len(self.groups):
+            raise ValueError("param_groups cannot grow or shrink by an edit; use add_param_group")
+        for group, live in zip(self.groups, self.live, strict=True):
+            group.live = live
         edits = {k: found for k, group in enumerate(self.groups) if (found := group.edits())}
         if not edits:
             return False

@@ -12,6 +12,7 @@ from clopt._runtime import render, source
 
 _REDUCTION = re.compile(r"\b(sum|mean|norm)\s*\(")
 _SCALAR = re.compile(r"\bscalar\s+(\w+)\s*[=;]")
+_ASSIGNED = re.compile(r"\b(\w+)\s*(?:[-+*/]?=(?!=)|\+\+|--)")
 _LITERAL = re.compile(r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
 _END_OF_LINE = re.compile("\0\\d+\0\n")
 
@@ -113,6 +114,12 @@ def _section(level: Level, code: str, where: str, count: int) -> Section:
     while found := _REDUCTION.search(code):
         rest = code[found.end() :]
         length, end_of_line = _until_closed(rest), _END_OF_LINE.search(rest)
+        changed = _ASSIGNED.findall(code[: found.start()])
+        if early := source.words(rest[:length]).intersection(changed):
+            raise BuildError(
+                f"{_where(rest)}: {found[1]}() is taken before its section runs, and so before "
+                f"{min(early)} is set; start another section above this line"
+            )
         name = f"{found[1]}_{count + len(reductions)}"
         reductions.append(
             Reduced(name, found[1], rest[:length], end_of_line[0] if end_of_line else "\n")

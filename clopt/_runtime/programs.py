@@ -120,16 +120,9 @@ def _build(unbuilt: cl.Program, device: cl.Device, options: list[str]) -> cl.Pro
 def _explain(
     queue: cl.CommandQueue, source: Source, options: list[str], error: cl.Error
 ) -> BuildError | DeviceError:
-    def log(text: str) -> str | None:
-        try:
-            _build(cl.Program(queue.context, text), queue.device, options)
-        except cl.RuntimeError as failure:
-            return str(failure)
-        return None
-
     name = queue.device.name
-    if broken := log(probe().text):
+    try:
+        _build(cl.Program(queue.context, probe().text), queue.device, options)
+    except cl.RuntimeError as broken:
         return DeviceError(f"the driver of {name} cannot compile. {install_hint()}\n\n{broken}")
-    return BuildError(
-        f"a kernel did not compile for {name}:\n{log(source.with_origins()) or error}"
-    )
+    return BuildError(f"a kernel did not compile for {name}:\n{source.traced(str(error))}")

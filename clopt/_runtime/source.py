@@ -8,6 +8,7 @@ _MARK = re.compile("\0(\\d+)\0")
 _origins: list[tuple[str, int]] = []
 
 _COMMENT = re.compile(r"//[^\n\0]*|/\*.*?\*/", re.DOTALL)
+_PLACE = re.compile(r"(?:<[\w ]+>|\S+?):(\d+):\d+:?")
 _DEFINED = re.compile(
     r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|(?:}|typedef \w+) (\w+);)", re.MULTILINE
 )
@@ -48,15 +49,17 @@ class Source:
         ]
         self.text = _join(self._lines)
 
-    def with_origins(self) -> str:
-        """The same program with #line marks, so that a compiler's errors name the templates."""
-        lines = []
-        for line in self._lines:
-            if line.origin:
-                file, number = line.origin
-                lines.append(f'#line {number} "{file}"')
-            lines.append(line.text)
-        return "\n".join(lines)
+    def traced(self, log: str) -> str:
+        """A compiler's log, with places in this text turned into places in the templates.
+
+        #line marks would do it on most compilers, but NVIDIA's ignores them.
+        """
+
+        def trace(place: re.Match[str]) -> str:
+            lines = self._lines[int(place[1]) - 1 :][:1]
+            return "{}:{}:".format(*lines[0].origin) if lines and lines[0].origin else place[0]
+
+        return _PLACE.sub(trace, log)
 
 
 def _join(lines: list[_Line]) -> str:
