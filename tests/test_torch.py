@@ -337,3 +337,11 @@ def test_a_weight_transposed_in_place_and_an_edit_that_cannot_hold():
     optimizer.param_groups[0]["max_grad_norm"] = 1.0
     with pytest.raises(ValueError, match="whole optimizer"):
         optimizer.step()
+
+
+def test_an_unaligned_weight_is_not_copied_at_every_step():
+    p = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+    optimizer = clopt.torch.SGD([p], 1.0)
+    p.grad = torch.ones(4)
+    optimizer.step()
+    assert (p.data_ptr() % 4, p.tolist()) == (0, [-1] * 4)

@@ -44,24 +44,23 @@ def parts(place: Place, array: NDArray[Any]) -> Iterator[tuple[Any, int, NDArray
 
 def download(stream: Stream, pairs: Iterable[tuple[Place, NDArray[Any]]]) -> None:
     """Fill each C-contiguous array from its place, after all that is enqueued."""
-    stream.fence()
-    _finish(
-        cl.enqueue_copy(stream.queue, data, buffer, src_offset=offset, is_blocking=False)
-        for place, array in pairs
-        for buffer, offset, data in parts(place, array)
-    )
+    _copy(stream, pairs, to_device=False)
 
 
 def upload(stream: Stream, pairs: Iterable[tuple[Place, NDArray[Any]]]) -> None:
     """Fill each place from its C-contiguous array, after all that is enqueued."""
+    _copy(stream, pairs, to_device=True)
+
+
+def _copy(stream: Stream, pairs: Iterable[tuple[Place, NDArray[Any]]], to_device: bool) -> None:
     stream.fence()
-    _finish(
-        cl.enqueue_copy(stream.queue, buffer, data, dst_offset=offset, is_blocking=False)
+    queue = stream.queue
+    copies = [
+        cl.enqueue_copy(queue, buffer, data, dst_offset=offset, is_blocking=False)
+        if to_device
+        else cl.enqueue_copy(queue, data, buffer, src_offset=offset, is_blocking=False)
         for place, array in pairs
         for buffer, offset, data in parts(place, array)
-    )
-
-
-def _finish(copies: Iterable[cl.Event]) -> None:
-    if events := list(copies):
-        cl.wait_for_events(events)
+    ]
+    if copies:
+        cl.wait_for_events(copies)

@@ -92,6 +92,7 @@ class Plan:
         if foreign := [event for each in batches for event in each.events.foreign(queue)]:
             cl.enqueue_barrier(queue, wait_for=foreign)
         transfers = [transfer for each in batches for transfer in each.transfers]
+        on_host = any(each.on_host for each in batches)
         stream.fence()
         if transfers:
             for transfer in transfers:
@@ -102,15 +103,17 @@ class Plan:
             # No bytecode runs inside this call, so Ctrl-C cannot leave half of a step enqueued.
             events.extend(map(operator.call, self._commands))
         finally:
-            self.started = bool(events) or not self._commands
-            done = events[-1] if events and events[-1] else cl.enqueue_marker(queue)
-            if cell:
-                cell.written = done
-            queue.flush()
-            for each in batches:
-                each.events.record(done)
-            if any(each.on_host for each in batches):
-                self._bring_home(transfers if events else [])
+            self.started = events != [] or not self._commands  # A call would let Ctrl-C in first.
+            try:
+                done = events[-1] if events and events[-1] else cl.enqueue_marker(queue)
+                if cell:
+                    cell.written = done
+                queue.flush()
+                for each in batches:
+                    each.events.record(done)
+            finally:
+                if on_host:
+                    self._bring_home(transfers if events else [])
         return cell
 
     def _bring_home(self, transfers: Sequence[Transfer]) -> None:

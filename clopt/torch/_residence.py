@@ -8,6 +8,7 @@ import pyopencl as cl
 import torch
 
 from clopt._launch import host
+from clopt._launch.layout import Layout
 from clopt._launch.place import Place, download, upload
 from clopt._launch.stream import Stream, stream_of
 from clopt._optim.judge import StepResult
@@ -25,10 +26,16 @@ class Residence:
         self.stream: Stream = stream_of(queue or host_queue())
         # The state's buffers, and the same bytes as torch sees them.
         self.arenas: dict[Any, torch.Tensor] = {}
+        for weight in weights:
+            # Mapped from a file, it may be unaligned, and would be copied twice at every step.
+            if weight.data_ptr() % weight.element_size():
+                weight.data = weight.data.clone()
         # A weight that torch moves leaves this memory behind, still valid and still ours.
         self._storages = [weight.untyped_storage() for weight in weights]
-        self.weights: list[Any] = [views.host_array(weight) for weight in weights]
-        self._last: dict[int, tuple[object, Any]] = {}
+        self.weights: list[Any] = [
+            views.host_array(views.layout(weight), weight.data_ptr()) for weight in weights
+        ]
+        self._last: dict[int, tuple[int, object, Layout, Any]] = {}
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         arena = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
@@ -58,11 +65,12 @@ class Residence:
 
     def _array(self, index: int, grad: torch.Tensor) -> Any:
         """The same array for the same memory, so that a step on it only enqueues."""
-        key = (grad.data_ptr(), grad.dtype, grad.shape, grad.stride())
+        address, form = grad.data_ptr(), (grad.dtype, grad.shape, grad.stride())
         last = self._last.get(index)
-        if last is None or last[0] != key:
-            last = self._last[index] = key, views.host_array(grad)
-        return last[1]
+        if last is None or last[0] != address or last[1] != form:
+            layout = last[2] if last and last[1] == form else views.layout(grad)
+            last = self._last[index] = address, form, layout, views.host_array(layout, address)
+        return last[3]
 
     def _mirrors(self) -> list[tuple[Place, Any]]:
         return [(Place((buffer,)), arena.numpy()) for buffer, arena in self.arenas.items()]

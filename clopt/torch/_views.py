@@ -39,13 +39,11 @@ def layout(tensor: torch.Tensor) -> Layout:
     return layout_of(tensor.shape, tuple([s * dtype.itemsize for s in tensor.stride()]), dtype)
 
 
-def host_array(tensor: torch.Tensor) -> NDArray[Any]:
+def host_array(form: Layout, address: int) -> NDArray[Any]:
     """It does not keep the tensor alive. `.numpy()` has no bfloat16, and forbids resizing."""
-    found = layout(tensor)
-    if not found.size:
-        return np.empty(found.shape, found.dtype)
-    memory = memory_at(tensor.data_ptr(), found.high)
-    return np.ndarray(found.shape, found.dtype, memory, 0, found.strides)
+    if not form.size:
+        return np.empty(form.shape, form.dtype)
+    return np.ndarray(form.shape, form.dtype, memory_at(address, form.high), 0, form.strides)
 
 
 def refuse_ties(labels: Sequence[str], weights: Sequence[torch.Tensor]) -> None:
