@@ -165,7 +165,7 @@ def test_launches_do_not_grow_with_each_tensor(name):
         params = clopt.to_device(weights([(4, 8), (8,)] * count))
         optimizer = getattr(clopt, name)(params, 0.1)
         optimizer.step(grads := clopt.zeros_like(params))
-        ((_, plan, _),) = optimizer._engine._replay._calls.values()
+        ((_, plan, *_),) = optimizer._engine._replay._calls.values()
         assert grads
         return len(plan._commands)
 

@@ -162,12 +162,10 @@ def test_more_elements_than_32_bits_can_count():
     if queue.device.max_mem_alloc_size < 2 * count or queue.device.global_mem_size < 8 * count:
         pytest.skip("the device is too small")
     p, g = clopt.zeros_like([np.broadcast_to(np.float16(0), count)] * 2)
-    for array in (p, g):
-        for start in range(0, array.nbytes, 2**30):  # NVIDIA cannot fill it all at once.
-            size = min(array.nbytes - start, 2**30)
-            cl.enqueue_fill_buffer(
-                queue, array.base_data, np.float16(1), array.offset + start, size
-            )
+    for array in (p, g):  # NVIDIA's driver faults when asked to fill this much with float16.
+        clopt.accumulate(
+            array, Array(queue, count, "f2", data=device([1], "f2").data, strides=(0,))
+        )
     clopt.SGD([p], 0.5, master_bits=16).step([g])
     assert [p[k : k + 1].get() for k in (0, count // 2, count - 1)] == [0.5] * 3
     assert float(clopt.grad_norm(p, 1)) == pytest.approx(count / 2, rel=1e-6)

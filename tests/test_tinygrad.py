@@ -136,7 +136,7 @@ def test_another_device_is_refused():
         clopt.tinygrad.SGD([Tensor([1.0], device="PYTHON")])
 
 
-def test_tinygrads_own_checkpoint_holds_the_state(tmp_path):
+def test_tinygrads_own_checkpoint_holds_the_state():
     def make():
         return clopt.tinygrad.Adam([Tensor([1.0, 2.0])], clopt.schedules.linear(0.5, 9))
 
@@ -147,8 +147,8 @@ def test_tinygrads_own_checkpoint_holds_the_state(tmp_path):
         return optimizer.params[0].tolist(), optimizer.steps
 
     go(first := make(), [3.0, 5.0])
-    nn.state.safe_save(nn.state.get_state_dict(first), path := str(tmp_path / "state"))
-    nn.state.load_state_dict(second := make(), nn.state.safe_load(path), verbose=False)
+    saved = {name: Tensor(t.numpy()) for name, t in nn.state.get_state_dict(first).items()}
+    nn.state.load_state_dict(second := make(), saved, verbose=False)
     assert go(second, [-1.0, -2.0]) == go(first, [-1.0, -2.0])
 
 

@@ -13,7 +13,8 @@ from clopt._runtime.driver import guard
 from clopt._runtime.profile import Profile, profile_of
 
 _CELL_BYTES = 64
-_MOST_A_FILL = 2**30  # bytes. NVIDIA hangs, and then faults, on a fill of over 2^31 patterns.
+# Bytes. NVIDIA faults on filling 4 GiB with a short pattern, so only a last part may get one.
+_MOST_A_FILL = 2**30
 
 
 def clear(queue: cl.CommandQueue, buffer: cl.Buffer) -> None:
