@@ -1,0 +1,99 @@
+"""The manual's code runs, its links lead somewhere, and the examples do what they say."""
+
+import re
+
+import numpy as np
+import pytest
+from support import ROOT, mpiexec, python, torchrun
+
+import clopt
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks_run(page, tmp_path):
+    for template in blocks(page, "jinja"):
+        if named := re.match(r"{# (\S+) #}", template):
+            (tmp_path / named[1]).write_text(template)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    python("page.py", cwd=tmp_path, UCX_TLS="self,sm", FI_PROVIDER="tcp", FI_TCP_IFACE="lo")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            assert re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.I | re.M)
+
+
+def test_the_reference_names_everything_public():
+    text = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in clopt.__all__ if not re.search(rf"[`.]{name}[`(]", text)] == []
+
+
+def numbers(pattern, text):
+    return np.array([found.split() for found in re.findall(pattern, text, re.MULTILINE)], float)
+
+
+def test_the_demo_learns():
+    done = python("-W", "error", EXAMPLES / "train_text.py", "--steps", 200)
+    held_out = numbers(r"^ *\d+ +[\d.]+ +([\d.]+) +[\d.]+ +[\d.]+$", done.stdout)
+    assert held_out[0] > 5
+    assert held_out[-1] < 2.2
+    assert "A sample" in done.stdout
+    assert not done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "latin-1"])
+def test_the_demo_reads_any_encoding(tmp_path, encoding):
+    (path := tmp_path / "text").write_bytes(("déjà vu, " * 900).encode(encoding))
+    output = python(EXAMPLES / "train_text.py", path, "--steps", 100, PYTHONUTF8=1).stdout
+    assert "déjà vu, déjà vu" in output
+
+
+def test_the_demo_explains_a_bad_file(tmp_path):
+    (path := tmp_path / "short").write_text("too short")
+    assert python(EXAMPLES / "train_text.py", path, check=False).stderr.startswith(
+        "train_text: the"
+    )
+
+
+def test_micro_batches_equal_one_batch():
+    assert float(python(EXAMPLES / "micro_batches.py").stdout.split()[-1]) < 1e-6
+
+
+def test_seven_bytes_learn_as_float32_does(tmp_path):
+    output = python(EXAMPLES / "compare_precision.py", "--steps", 400, cwd=tmp_path).stdout
+    wide, plain, seven = numbers(r"loss ([\d.]+)$", output).ravel()
+    assert seven == pytest.approx(wide, rel=0.02)
+    assert plain > 1.02 * wide
+    assert (tmp_path / "precision.svg").exists()
+
+
+@pytest.mark.parametrize(
+    "script", [["torch_gpt.py"], ["tinygrad_gpt.py", "--layers=1", "--width=32"]]
+)
+def test_a_gpt_follows_its_frameworks_own_optimizer(script):
+    output = python(EXAMPLES / script[0], *script[1:], "--steps", 16, DEV="CL").stdout
+    theirs, ours = numbers(r"loss ([\d. ]+);", output)
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    assert ours[-1] < ours[0] - 0.5
+
+
+def test_data_parallel_with_torchrun():
+    losses = numbers(r"loss ([\d.]+),", torchrun(EXAMPLES / "torch_ddp.py", "--steps", 20).stdout)
+    assert losses[-1] < losses[0] - 1
+
+
+def test_data_parallel_with_mpiexec():
+    output = mpiexec(2, EXAMPLES / "mpi_data_parallel.py", "--steps", 40).stdout
+    assert numbers(r"loss ([\d.]+)", output) < 3
+    assert "2 ranks hold 1 version" in output
