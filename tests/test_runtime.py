@@ -243,11 +243,14 @@ def test_nothing_leaks(what):
     work(count // 10)
     before = resident_bytes()
     tracemalloc.start()
-    work(count)
-    gc.collect()
-    kept = tracemalloc.get_traced_memory()[0]
+    kept = []
+    for _ in range(10):
+        work(count // 10)
+        gc.collect()
+        kept.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert kept < 100_000
+    # A leak grows in every stretch. The interpreter's own tables grow in a rare jump.
+    assert np.diff(kept).min() < 2000
     assert resident_bytes() - before < 16 * 2**20
 
 
