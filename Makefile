@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: device
 	$(BIN)/python docs/examples/train_text.py $(if $(FILE),"$(FILE)")
 
-test: $(VENV)/.test device
+test: device $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
@@ -16,19 +16,28 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# A working device if there is one, else pip's PoCL. If that fails too, clopt says what to install.
+# A working device if there is one, else PoCL from pip, else Intel's runtime from pip.
+# If there is none even then, clopt says why, or what to install.
+WORKS = PYOPENCL_CTX= $(BIN)/clopt devices >/dev/null 2>&1
 device: $(VENV)/.core
-	@$(BIN)/clopt devices >/dev/null 2>&1 || { \
-		echo "No OpenCL device works here. Trying PoCL from pip."; \
-		$(BIN)/pip install --quiet --editable ".[cpu]" >/dev/null 2>&1; \
-		problem=$$($(BIN)/clopt devices 2>&1 >/dev/null) || { \
-			echo "$$problem" | grep -m1 "^clopt:" || echo "$$problem"; exit 1; }; }
+	@if [ "$$(uname -sm)" = "Linux x86_64" ]; then \
+		$(WORKS) || { \
+			echo "No OpenCL device works here. Downloading PoCL (60 MB) into $(VENV)."; \
+			$(BIN)/pip install --quiet "pyopencl[pocl]"; $(WORKS); } || { \
+			echo "PoCL does not work here. Downloading Intel's CPU runtime (280 MB, and 850 MB installed)."; \
+			$(BIN)/pip install --quiet --editable ".[cpu]"; }; \
+	fi; $(BIN)/clopt devices >/dev/null
 
 $(VENV)/.core: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
-	$(BIN)/pip install --quiet --editable ".[$*]"
+$(VENV)/.test: $(VENV)/.core
+	@echo "Downloading what the tests need. With torch's CUDA libraries, that can be 3 GB."
+	$(BIN)/pip install --quiet --editable ".[test]"
+	@touch $@
+
+$(VENV)/.lint: $(VENV)/.core
+	$(BIN)/pip install --quiet --editable ".[lint]"
 	@touch $@

@@ -1,10 +1,17 @@
-"""Replacing a file so that a reader sees the old one or the new one, whole."""
+"""Writing files: where that is possible, and so that a reader sees a whole one."""
 
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def can_be_written(folder: Path) -> bool:
+    """Whether the folder takes new files, or could be made."""
+    folder = folder.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 @contextmanager

@@ -98,16 +98,14 @@ def over_pairs(
             batch.add(grad, total.layout.order)
         return batch
 
-    def build(batch: Batch) -> Plan:
-        plan = Plan(stream)
+    def fill(plan: Plan, batch: Batch) -> None:
         maps.add_pairs(plan, name, batch.present[::2], batch.present[1::2])
-        return plan
 
     with guard:
         arrays = sums + addends
         stream = stream_for(arrays)
         with (replay := shared_replay(stream)).lock:
-            batch, plan = replay.find(name, arrays, gather, build)
+            batch, plan = replay.find(name, arrays, gather, fill)
             plan.run(batch, {"scale": scale})
 
 
@@ -161,13 +159,11 @@ def _over(
             batch.add(tensor, reads=reads, writes=writes)
         return batch
 
-    def build(batch: Batch) -> Plan:
-        plan = Plan(stream)
+    def fill(plan: Plan, batch: Batch) -> None:
         add(plan, batch.present)
-        return plan
 
     with guard:
         stream = stream_for(arrays)
         with (replay := shared_replay(stream)).lock:
-            batch, plan = replay.find(purpose, arrays, gather, build)
+            batch, plan = replay.find(purpose, arrays, gather, fill)
             return plan.run(batch, numbers)

@@ -102,6 +102,7 @@ class LossScaler:
             buffer: Any = array.base_data
             with guard:
                 cl.enqueue_copy(batch.stream.side, state, buffer, wait_for=array.events)
+                batch.stream.check()
         return {"scale": float(state["scale"][0]), "good_steps": int(state["good_steps"][0])}
 
     def _write(self, scale: float, good_steps: int) -> None:

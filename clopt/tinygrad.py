@@ -8,10 +8,13 @@ import typing as _typing
 
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
+from clopt._tinygrad import drivers as _drivers
 from clopt._tinygrad.adapter import Adapter as _Adapter
 
 __all__ = ["adapt"]
 __all__ += _adapters.built_in()
+
+_drivers.stand_by()
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:

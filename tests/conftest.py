@@ -2,15 +2,13 @@ import os
 import tempfile
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
-import pyopencl as cl
 import pytest
 from hypothesis import settings
 
 import clopt
 from clopt._launch import stream, tensors
-from clopt._runtime.profile import profile_of
+from clopt._runtime.profile import CPU, POCL, VENDORS, Profile, profile_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,10 +20,6 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="clopt-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["CLOPT_CACHE_DIR"] = folder.name
-    # Only pyopencl's own loader sees PoCL from pip, so tinygrad has to borrow that loader.
-    if "PoCL 3.0" in clopt.default_queue().device.platform.version:
-        for loader in Path(cl.__file__).parent.glob(".libs/libOpenCL*"):
-            os.environ.setdefault("OPENCL_PATH", str(loader))
 
 
 def pytest_report_header():
@@ -35,40 +29,56 @@ def pytest_report_header():
 
 @cache
 def _queue_for(profile, properties):
-    default = clopt.default_queue()
-    return cl.CommandQueue(default.context, default.device, properties)
+    return stream.queue_with(profile, clopt.default_queue(), properties)
 
 
 @pytest.fixture
 def impose(monkeypatch):
-    """Make the default queue one whose device seems to have these limits."""
+    """Make the default queue one whose device seems to have this profile, or these limits."""
 
-    def impose(properties=0, **changes):
-        real = profile_of(clopt.default_queue().device)
-        profile = replace(real, **changes)
-        profile = replace(profile, max_group=min(profile.max_group, _most_items()))
+    def impose(profile=None, properties=0, **changes):
+        device = clopt.default_queue().device
+        real = profile_of(device)
+        if profile is None and changes.get("serial", real.serial) != real.serial:
+            tuned = CPU if changes["serial"] else Profile()
+            changes = {name: getattr(tuned, name) for name in ("slots", "switch_slots")} | changes
+        profile = replace(profile or real, **changes)
+        profile = replace(
+            profile,
+            fp64=profile.fp64 and real.fp64,
+            exact_divide=profile.exact_divide and real.exact_divide,
+            max_group=min(profile.max_group, device.max_work_group_size),
+        )
         queue = _queue_for(profile, properties)
-        stream._streams.get(queue, lambda: stream.Stream(queue, profile))
+        stream._streams.get(queue, lambda: stream.Stream(queue, profile))  # It may have left.
         monkeypatch.setattr(tensors, "default_queue", lambda: queue)
         return queue
 
     return impose
 
 
-def _most_items():
-    return clopt.default_queue().device.max_work_group_size
+def pytest_generate_tests(metafunc):
+    if "shape" in metafunc.fixturenames:
+        # "gpu-shape" is a GPU's own, or else the one for AMD, Intel and Apple.
+        shapes = ["cpu-shape", "gpu-shape"]
+        on_pocl = clopt.default_queue().device.platform.name == POCL
+        if on_pocl and metafunc.definition.get_closest_marker("core"):
+            shapes.append("nvidia-shape")
+        metafunc.parametrize("shape", shapes, indirect=True)
 
 
-@pytest.fixture(params=["cpu-shape", "gpu-shape"])
+@pytest.fixture
 def shape(request, impose):
-    """Runs a test in both launch shapes, whatever the device is."""
+    """Runs a test in each launch shape, whatever the device is."""
+    if request.param == "nvidia-shape":
+        return impose(VENDORS["nvidia"])
     return impose(serial=request.param == "cpu-shape")
 
 
-@pytest.fixture(params=["native", "mapped", "staged"])
+@pytest.fixture(params=["native", "staged"])
 def host_memory(request, impose):
     """Staged buffers are apart from the host's memory, so a missing copy gives a wrong answer."""
-    return impose() if request.param == "native" else impose(host_memory=request.param)
+    return impose() if request.param == "native" else impose(uses_host_memory=False)
 
 
 @pytest.fixture(autouse=True)

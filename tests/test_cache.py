@@ -95,5 +95,5 @@ def test_fast_math_is_refused_even_with_a_warm_cache(tmp_path):
 def test_a_driver_that_compiles_nothing_is_named(monkeypatch):
     monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-Dglobal=?")
     queue = programs.cl.CommandQueue(programs.cl.Context([clopt.default_queue().device]))
-    with pytest.raises(clopt.DeviceError, match=r"cannot compile\. Install"):
+    with pytest.raises(clopt.DeviceError, match=r"cannot compile\. .*(Install|Start)"):
         programs.program(queue, programs.probe())

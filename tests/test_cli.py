@@ -33,6 +33,18 @@ def test_source(capsys):
     assert "momentum must be" in capsys.readouterr().err
 
 
+def test_source_for_a_vendor(capsys):
+    sources = {}
+    for vendor in ("amd", "intel", "apple", "nvidia"):
+        assert main(["source", "adamw", "--profile", vendor]) == 0
+        sources[vendor] = capsys.readouterr().out
+        assert f"#define GROUP {128 if vendor == 'nvidia' else 256}" in sources[vendor]
+    assert [vendor for vendor in sources if "switch" in sources[vendor]] == ["nvidia"]
+    assert [vendor for vendor in sources if "g_15" not in sources[vendor]] == ["apple"]
+    assert main(["source", "adamw", "--profile", "apple", "--dtype", "float64"]) == 1
+    assert "apple has no float64" in capsys.readouterr().err
+
+
 def test_bench(capsys, tmp_path):
     small = ["bench", "--shrink", "500", "--rounds", "1"]
     assert main([*small, "--json", "--plot", str(tmp_path / "chart.svg")]) == 0

@@ -4,6 +4,7 @@ import torch
 from support import DTYPES, bits, device, host, normal
 
 import clopt
+from clopt._runtime.profile import CPU, VENDORS
 
 
 def reference(logits, targets, reduction="mean", upstream=1.0, z_loss=0.0, softcap=None, **options):
@@ -52,7 +53,7 @@ def test_short_rows(shape, classes):
 @pytest.mark.parametrize("classes", [9001, 50257, 256000])
 @pytest.mark.parametrize("serial", [True, False])
 def test_long_rows(impose, serial, classes):
-    impose(serial=serial, max_group=1024)
+    impose(CPU if serial else VENDORS["nvidia"])
     check(*problem(5, classes))
 
 

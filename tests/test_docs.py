@@ -82,7 +82,8 @@ def test_seven_bytes_learn_as_float32_does(tmp_path):
     "script", [["torch_gpt.py"], ["tinygrad_gpt.py", "--layers=1", "--width=32"]]
 )
 def test_a_gpt_follows_its_frameworks_own_optimizer(script):
-    output = python(EXAMPLES / script[0], *script[1:], "--steps", 16, DEV="CL").stdout
+    # PoCL takes minutes to compile tinygrad's kernels once they are optimized.
+    output = python(EXAMPLES / script[0], *script[1:], "--steps", 16, DEV="CL", NOOPT=1).stdout
     theirs, ours = numbers(r"loss ([\d. ]+);", output)
     np.testing.assert_allclose(ours, theirs, atol=2e-3)
     assert ours[-1] < ours[0] - 0.5

@@ -127,7 +127,7 @@ def lay_out(model, role, dtype, on_host, fill):
 def test_kernels_touch_each_element_once_and_no_neighbour(shape, impose, model, dtypes, on_host):
     serial = clopt._launch.stream.stream_of(shape).profile.serial
     limits = {"max_buffer": 2048} if on_host else {}
-    impose(serial=serial, slots=2, group=4, serial_chunk=64, host_memory="staged", **limits)
+    impose(serial=serial, slots=2, group=4, serial_chunk=64, uses_host_memory=False, **limits)
     params, wanted, buffers, twins = lay_out(model, 1, np.dtype(dtypes[0]), on_host, np.zeros)
     grads, values, _, _ = lay_out(
         model, 2, np.dtype(dtypes[1]), on_host, lambda n: np.arange(n) % 251 + 1

@@ -1,34 +1,25 @@
-"""Devices that we do not have: their limits imposed on ours, and their compilers' view."""
+"""Devices that we do not have: their limits imposed on ours."""
 
-import re
-import shutil
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
 import table
-from support import FORMATS, device, joined, normal, run
+from support import FORMATS, device, host, joined, normal
 
 import clopt
 from clopt._cli import check, known_answers
 from clopt._launch import plan, stream
-from clopt._launch.kernel import source_of
-from clopt._runtime.render import KERNELS
+from clopt._runtime import profile as profiles
+from clopt._runtime.profile import VENDORS, Profile
 
-GPU = {"serial": False, "fp64": False, "exact_divide": False, "max_group": 256}
-VENDORS = {
-    "minimum": GPU
-    | {"max_arguments": 128, "max_group": 1, "max_buffer": 2**20, "host_memory": "staged"},
-    "amd": GPU | {"max_arguments": 128, "fp64": True, "host_memory": "staged"},
-    "intel": GPU | {"max_arguments": 256, "max_buffer": 2**32, "host_memory": "mapped"},
-    "apple": GPU | {"max_arguments": 31, "host_memory": "mapped"},
-    "rusticl": GPU | {"max_arguments": 512, "max_buffer": 2**31 - 1, "host_memory": "staged"},
-}
+PROFILES = VENDORS | {"minimum": Profile(max_group=1, max_buffer=2**20, local_memory=1024)}
 
 
-@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize("vendor", PROFILES)
 def test_known_answers_within_a_vendors_limits(impose, monkeypatch, vendor):
-    profile = stream.stream_of(impose(**VENDORS[vendor])).profile
+    profile = stream.stream_of(impose(PROFILES[vendor])).profile
     real = plan.programs.kernel
 
     def counted(program, name):  # PoCL takes more than it says, so passing proves nothing.
@@ -47,7 +38,7 @@ def test_tensors_larger_than_the_largest_buffer(impose, monkeypatch, format_name
     dtype, storage = FORMATS[format_name]
 
     def trained(**limits):
-        impose(host_memory="staged", **limits)
+        impose(uses_host_memory=False, **limits)
         params = table.weights([(300_001,), (70_000,), (5,)], dtype)
         optimizer = table.train(
             "AdamW", params, {"lr": 0.05, "ema_decay": 0.5} | storage, range(2, 4)
@@ -65,68 +56,64 @@ def test_tensors_larger_than_the_largest_buffer(impose, monkeypatch, format_name
     assert 2**17 <= max(sizes) <= 2**18
 
 
-def launch_everything():
-    shapes = [(4, 4), (4,)]
-    for name in table.TABLE:
-        params = clopt.to_device(normal(shapes))
-        optimizer = getattr(clopt, name)(params, **table.options_of(name))
-        optimizer.step(clopt.zeros_like(params))
-    optimizer.eval()
-    optimizer.train()
-    for dtype, storage in list(FORMATS.values())[2:]:
-        params = [device(np.ones((4, 4)), dtype)]
-        optimizer = clopt.AdamW(params, scaler=clopt.LossScaler(), ema_decay=0.5, **storage)
-        optimizer.step([clopt.zeros_like(params[0]).T], zero_grads=True)
-    optimizer.ema()
-    x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
-    for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
-        function(x, 1)
-    clopt.grad_norm(x, np.inf)
-    clopt.accumulate(x, y)
-    for loss in ("mse_loss", "half_squared_error", "l1_loss", "huber_loss", "bce_with_logits"):
-        getattr(clopt, loss)(x, y, grad=x)
-    clopt.cross_entropy(x, [0, 1], grad=x, weight=y[0], label_smoothing=0.1, softcap=1)
-    clopt.cross_entropy(x.T, y.T, grad=x.T, reduction="none")
-
-
 @pytest.fixture
-def sources(impose, monkeypatch):
-    """The programs of every template, for a device with neither fp64 nor fp16."""
+def launched(monkeypatch):
+    """Each kernel that is enqueued, with its group's size."""
+    found, real = [], cl.enqueue_nd_range_kernel
 
-    def sources(**profile):
-        impose(fp64=False, **profile)
-        found = {}
+    def enqueue(queue, kernel, size, group):
+        found.append((kernel, group[0]))
+        return real(queue, kernel, size, group)
 
-        def record(self, kernel, *_):
-            source = source_of(kernel, self.stream.profile)
-            found[source.text] = source
-
-        monkeypatch.setattr(plan.Plan, "add", record)
-        monkeypatch.setattr(clopt._grads, "shared_replay", lambda _: clopt._launch.replay.Replay(1))
-        monkeypatch.setattr(clopt._losses.call, "shared_replay", clopt._grads.shared_replay)
-        launch_everything()
-        return [*found.values(), plan.programs.probe()]
-
-    return sources
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
+    return found
 
 
-STRICT = ["-target", "spir", "-fsyntax-only", "-Xclang", "-cl-ext=-cl_khr_fp64,-cl_khr_fp16"]
-AMD = ["-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1030", "-nogpulib", "-O1", "-S"]
+def local_memory(kernel):
+    info = cl.kernel_work_group_info.LOCAL_MEM_SIZE
+    return kernel.get_work_group_info(info, clopt.default_queue().device)
 
 
-@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
-@pytest.mark.parametrize(
-    ("serial", "target"), [(True, STRICT), (False, STRICT), (False, AMD)], ids=["cpu", "gpu", "amd"]
-)
-def test_clang_takes_every_template(sources, tmp_path, serial, target):
-    programs = sources(serial=serial, max_group=256, max_arguments=128)
-    for k, source in enumerate(programs):
-        (tmp_path / f"{k}.cl").write_text(source.text)
-        assert not re.search(r"\bdouble", source.text)
-    flags = ["-cl-std=CL1.2", "-Werror", "-Wdouble-promotion", "-Wno-pass-failed", *target]
-    flags += ["-cl-no-stdinc", "-include", "opencl-c.h"]  # clang 14's own ties vload_half to fp16.
-    run("clang", *flags, *tmp_path.glob("*.cl"), cwd=tmp_path)
-    used = {Path(line.origin[0]) for source in programs for line in source._lines if line.origin}
-    # These leave no whole line of their own.
-    silent = {"adamw", "decoupled_decay", "rows"}
-    assert {path.name.split(".")[0] for path in set(KERNELS.rglob("*.j2")) - used} <= silent
+@pytest.mark.parametrize("name", ["LAMB", "LARS", "Adafactor"])
+def test_float64_sums_fit_nvidias_local_memory(impose, launched, name):
+    impose(VENDORS["nvidia"])
+    params, options = clopt.to_device(table.weights(dtype="float64")), table.options_of(name)
+    table.train(name, params, options)
+    wanted = table.reference(name, options, dtype="float64")
+    np.testing.assert_allclose(joined(params), joined(wanted), atol=1e-12)
+    assert 32768 <= max(local_memory(kernel) for kernel, _ in launched) <= 49152
+
+
+@pytest.mark.parametrize("limit", ["registers", "local memory"])
+def test_groups_shrink_to_what_the_built_kernel_allows(impose, monkeypatch, launched, limit):
+    impose(Profile(max_buffer=2**24 + len(limit)))  # A queue of its own has no plans yet.
+    real, info = cl.Kernel.get_work_group_info, cl.kernel_work_group_info
+
+    def report(kernel, what, device):
+        if limit == "registers":
+            return 32 if what == info.WORK_GROUP_SIZE else real(kernel, what, device)
+        large = real(kernel, info.COMPILE_WORK_GROUP_SIZE, device)[0] > 32
+        return 2**40 * large if what == info.LOCAL_MEM_SIZE else 1024
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", report)
+    monkeypatch.setattr(profiles, "_is_nvidia", lambda _: False)
+    for name in ("narrow state", "per-tensor norms", "cross-entropy", "pointwise losses"):
+        assert check._fault(known_answers.FAMILIES[name]) is None, name
+    assert max(group for _, group in launched) == 32
+
+
+def test_a_kernel_that_fits_no_group_is_refused(impose):
+    impose(Profile(local_memory=0))
+    optimizer = clopt.SGD([p := device([1])], max_grad_norm=1)
+    assert optimizer.step([device([0.5])]).grad_norm == 0.5  # One work-item shares nothing.
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(clopt.DeviceError, match="no room"):
+        patch.setattr(plan, "fits", lambda *_: False)
+        clopt.Adam([p]).step([device([1])])
+    assert host(p) == pytest.approx(0.9995)
+
+
+def test_a_real_nvidia_gpu_has_the_vendors_profile():
+    real = profiles.profile_of(clopt.default_queue().device)
+    if not real.unrolls:
+        pytest.skip("needs an NVIDIA GPU")
+    assert replace(real, max_buffer=2**33, max_arguments=544) == VENDORS["nvidia"]

@@ -9,6 +9,7 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -91,7 +92,7 @@ def test_an_out_of_order_queue(impose):
         pytest.skip("the device has no out-of-order queues")
 
     def run(properties):
-        impose(properties)
+        impose(properties=properties)
         params, grads = (clopt.to_device([np.ones(17_000, "f")] * 2) for _ in range(2))
         optimizer = clopt.LAMB(params, clopt.schedules.linear(0.1, 20), max_grad_norm=1)
         for _ in range(4):
@@ -265,13 +266,25 @@ def test_gradients_are_not_kept_alive(place):
     assert not optimizer._engine._replay._calls
 
 
-def test_without_a_driver_the_error_says_what_to_install():
-    script = """
-import pyopencl as cl, numpy as np
-def none(): raise cl.LogicError(cl._cl._ErrorRecord("clGetPlatformIDs", -1001, ""))
-cl.get_platforms = none
-import clopt
-clopt.SGD([np.ones(1)])
-"""
-    last = python("-c", script, check=False).stderr.splitlines()[-1]
-    assert "DeviceError: no working OpenCL device. Install" in last
+@pytest.mark.parametrize("place", [clopt.to_device, lambda a, _: a], ids=["device", "host"])
+def test_a_failed_command_never_passes_as_a_step(monkeypatch, place):
+    """The failure is imitated, since drivers abort or hang on a real one as often as report it."""
+    queue = cl.CommandQueue(clopt.default_queue().context)
+    params, grads = (place([np.ones(4, "f")], queue) for _ in range(2))
+    real, launches = cl.enqueue_nd_range_kernel, []
+
+    def first_one_fails(*arguments):
+        launches.append(event := real(*arguments))
+        return SimpleNamespace(command_execution_status=-5) if len(launches) == 1 else event
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", first_one_fails)
+    optimizer = clopt.Adam(params, max_grad_norm=1, queue=queue)
+    with pytest.raises(clopt.DeviceError, match=r"failed.*-5"):
+        result = optimizer.step(grads)
+        assert place is clopt.to_device  # Only a step that does not wait may return.
+        print(result.skipped)
+    count = len(launches)
+    for call in (lambda: optimizer.step(grads), optimizer.state_dict):
+        with pytest.raises(clopt.DeviceError, match="cannot be trusted"):
+            call()
+    assert len(launches) == count

@@ -8,10 +8,12 @@ from tinygrad import Context, Tensor, TinyJit, dtypes, nn
 
 import clopt
 import clopt.tinygrad
+from clopt._tinygrad import drivers
 
 
 @pytest.fixture(autouse=True)
 def on_opencl():
+    drivers.offer(clopt.default_queue().device)
     with Context(DEV="CL", TRAINING=1):
         yield
 

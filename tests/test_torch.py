@@ -13,6 +13,7 @@ from torch import nn
 
 import clopt
 import clopt.torch
+from clopt._runtime.choice import host_queue
 
 SEVEN_BYTES = FORMATS["bfloat16-24"][1]
 
@@ -68,7 +69,7 @@ def test_importing_clopt_imports_no_framework():
 def test_every_optimizer_is_its_core(name):
     tensors, arrays = [torch.tensor(w) for w in table.weights()], table.weights()
     optimizer = getattr(clopt.torch, name)(tensors, **table.options_of(name))
-    core = getattr(clopt, name)(arrays, **table.options_of(name))
+    core = getattr(clopt, name)(arrays, **table.options_of(name), queue=host_queue())
     for step in range(4):
         core.step(grads := table.gradients(step))
         for tensor, grad in zip(tensors, grads, strict=True):
@@ -92,7 +93,7 @@ def test_follows_torch_under_a_scheduler(offload):
 def test_on_a_device_with_memory_of_its_own(impose):
     _, (theirs, peer) = pair()
     model = make_model()
-    optimizer = clopt.torch.AdamW(model.parameters(), 0.01, queue=impose(host_memory="staged"))
+    optimizer = clopt.torch.AdamW(model.parameters(), 0.01, queue=impose(uses_host_memory=False))
     torch.testing.assert_close(train(model, optimizer), train(theirs, peer))
     torch.testing.assert_close(optimizer.state_dict()["state"], peer.state_dict()["state"])
 

@@ -13,7 +13,7 @@ import clopt
 from clopt._bench.workloads import EARLIER_PASSES, Loss, Shapes, Step, Workload
 from clopt._launch import maps
 from clopt._launch.batch import Batch
-from clopt._launch.plan import Plan
+from clopt._launch.plan import planned
 from clopt._launch.stream import stream_of
 from clopt._launch.tensors import describe
 
@@ -79,9 +79,9 @@ def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
     stream = stream_of(queue)
     count = min(4 * sum(map(math.prod, shapes)), stream.profile.max_buffer // 4)
     source, target = _random(queue, ((count,),) * 2, "float32", 1.0)
-    batch, plan = Batch(stream), Plan(stream)
+    batch = Batch(stream)
     placed = [batch.add(describe(stream, "copy", array)) for array in (source, target)]
-    maps.add_pairs(plan, "copy", placed[1:], placed[:1])
+    plan = planned(stream, lambda new: maps.add_pairs(new, "copy", placed[1:], placed[:1]))
     return [
         Trial(run, queue.finish, 2 * source.nbytes)
         for run in (

@@ -8,14 +8,13 @@ from tinygrad import Context, Device, Tensor, TinyJit, nn
 import clopt.tinygrad
 from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import Step
+from clopt._tinygrad import drivers
 from clopt._tinygrad.internals import queue_of
 
 
 def trials(device: cl.Device, step: Step) -> dict[str, Trial]:
-    try:
-        if queue_of("CL").device.name != device.name:
-            return {}
-    except (AttributeError, RuntimeError):  # tinygrad has its own loader, which may find nothing.
+    drivers.offer(device)
+    if queue_of("CL").device.name != device.name:
         return {}
 
     def random(scale: float) -> list[Tensor]:

@@ -9,8 +9,6 @@ from clopt._runtime import driver
 from clopt._runtime.choice import working_queue_on
 from clopt._runtime.profile import is_cpu, profile_of
 
-_HOST_MEMORY = {"direct": "used in place", "mapped": "mapped", "staged": "copied in and out"}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
@@ -46,5 +44,5 @@ def facts(device: cl.Device) -> dict[str, str]:
         "memory": f"{device.global_mem_size / 2**30:.1f} GiB, "
         f"at most {profile.max_buffer / 2**30:.1f} GiB in a buffer",
         "dtypes": "float32, float16, bfloat16" + ", float64" * profile.fp64,
-        "NumPy arrays": _HOST_MEMORY[profile.host_memory],
+        "NumPy arrays": "used in place" if profile.uses_host_memory else "copied in and out",
     }

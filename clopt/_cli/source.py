@@ -1,4 +1,4 @@
-"""Print the OpenCL C that an optimizer runs on the default device."""
+"""Print the OpenCL C that an optimizer runs on the default device, or on a vendor's GPU."""
 
 import argparse
 import ast
@@ -9,6 +9,8 @@ import numpy as np
 import clopt
 from clopt._adapters import built_in
 from clopt._dtypes import FLOATS
+from clopt._launch.stream import queue_with
+from clopt._runtime.profile import VENDORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "optimizer", type=str.lower, choices=names, metavar="OPTIMIZER", help=", ".join(names)
     )
     parser.add_argument("--dtype", choices=[dtype.name for dtype in FLOATS], default="float32")
+    parser.add_argument("--profile", choices=VENDORS, help="as this vendor's GPU would get it")
     parser.add_argument(
         "--option",
         metavar="NAME=VALUE",
@@ -29,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     name = next(name for name in built_in() if name.lower() == arguments.optimizer)
     options = {"lr": 1e-3} | dict(map(_option, arguments.option))
+    if arguments.profile:
+        profile = VENDORS[arguments.profile]
+        if arguments.dtype == "float64" and not profile.fp64:
+            raise ValueError(
+                f"the profile {arguments.profile} has no float64; choose another dtype"
+            )
+        options["queue"] = queue_with(profile, clopt.default_queue())
     print(getattr(clopt, name)([np.zeros((2, 2), arguments.dtype)], **options).source(), end="")
     return 0
 

@@ -100,7 +100,7 @@ class Batch:
             place, transfer = self._wrapped[address, nbytes]
         else:
             in_place = contiguous and self._claim(address, address + nbytes)
-            direct = in_place and profile.host_memory == "direct"
+            direct = in_place and profile.uses_host_memory
             if not layout.shape and tensor.array.base is None:  # It may stand in for a scalar.
                 self._temporaries.append(tensor.array)
             if not direct:

@@ -11,7 +11,7 @@ from clopt._launch import elements
 from clopt._launch.batch import Batch
 from clopt._launch.elements import Variable
 from clopt._launch.formats import Format
-from clopt._launch.plan import Plan
+from clopt._launch.plan import Plan, planned
 from clopt._launch.planner import Job
 from clopt._launch.stream import Stream
 from clopt._launch.tensors import describe
@@ -29,15 +29,14 @@ def convert(
             tensor = describe(stream, "state", array, dtypes=C_TYPES)
             piece = stream.profile.piece // plane.per
             places.append(batch.add(tensor, reads=not writes, writes=writes, piece=piece).place)
-    kernel = elements.declare(
-        stream.profile,
-        "grads/copy.cl.j2",
-        "copy",
-        arithmetic(source.dtype, target.dtype),
-        [Variable("source", source), Variable("target", target, reads=False, writes=True)],
-        fields=["stream"],
-    )
-    plan = Plan(stream)
-    plan.add(kernel, [Job(count, places, [seed])])
-    plan.run(batch, {})
+    variables = [Variable("source", source), Variable("target", target, reads=False, writes=True)]
+    real = arithmetic(source.dtype, target.dtype)
+
+    def fill(plan: Plan) -> None:
+        kernel = elements.declare(
+            plan.profile, "grads/copy.cl.j2", "copy", real, variables, fields=["stream"]
+        )
+        plan.add(kernel, [Job(count, places, [seed])])
+
+    planned(stream, fill).run(batch, {})
     return results

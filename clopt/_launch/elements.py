@@ -85,7 +85,7 @@ def declare(
     shape = profile.shape(
         max(2, *(variable.format.dtype.itemsize for variable in variables)),
         max(variable.format.block if variable.writes else 1 for variable in variables),
-        reduces=bool(sums),
+        len(sums),
     )
     partials = [
         Operand(f"{total.name}_partials", "scalar4", True, partial_bytes(arithmetic), shape.chunk)

@@ -25,8 +25,8 @@ def wrap(stream: Stream, address: int, nbytes: int) -> cl.Buffer:
 def buffers_for(stream: Stream, address: int, nbytes: int, span: int) -> tuple[cl.Buffer, ...]:
     """Buffers of `span` bytes (or one, for 0) that stand for this host memory."""
     if not span:
-        staged = stream.profile.host_memory == "staged"
-        return (stream.reserve(nbytes) if staged else wrap(stream, address, nbytes),)
+        direct = stream.profile.uses_host_memory
+        return (wrap(stream, address, nbytes) if direct else stream.reserve(nbytes),)
     return tuple(
         buffers_for(stream, address + start, min(span, nbytes - start), 0)[0]
         for start in range(0, nbytes, span)
@@ -42,11 +42,8 @@ class Transfer:
     def __init__(
         self, stream: Stream, array: NDArray[Any], packed: NDArray[Any], place: Place
     ) -> None:
-        self._queue = stream.queue
-        self._mode = stream.profile.host_memory
-        self._array, self._packed = array, packed
-        self._parts = list(parts(place, packed))
-        self._copies: list[cl.Event] = []  # Dropping one would wait for it.
+        self._stream, self._array, self._packed = stream, array, packed
+        self._parts = [] if stream.profile.uses_host_memory else list(parts(place, packed))
         self.reads = self.writes = False
 
     def send(self) -> None:
@@ -55,28 +52,16 @@ class Transfer:
         if self._packed is not self._array:
             self._packed[...] = self._array
         for buffer, _, data in self._parts:
-            if self._mode == "staged":
-                self._copies.append(cl.enqueue_copy(self._queue, buffer, data, is_blocking=False))
-            elif self._mode == "mapped":
-                self._map(buffer, cl.map_flags.WRITE_INVALIDATE_REGION)
+            self._copy(buffer, data)
 
     def fetch(self) -> None:
         for buffer, _, data in self._parts if self.writes else ():
-            if self._mode == "staged":
-                self._copies.append(cl.enqueue_copy(self._queue, data, buffer, is_blocking=False))
-            elif self._mode == "mapped":
-                self._map(buffer, cl.map_flags.READ)
+            self._copy(data, buffer)
 
     def finish(self) -> None:
         """Call once the queue has finished the fetch."""
-        self._copies.clear()
         if self.writes and self._packed is not self._array:
             self._array[...] = self._packed
 
-    def _map(self, buffer: cl.Buffer, flags: Any) -> None:
-        """A driver may work on a copy of host memory, which only a map brings up to date."""
-        enqueue_map: Any = cl.enqueue_map_buffer  # Its annotations leave out the event.
-        mapped, event = enqueue_map(
-            self._queue, buffer, flags, 0, buffer.size, "u1", is_blocking=False
-        )
-        mapped.base.release(self._queue, wait_for=[event])
+    def _copy(self, target: Any, source: Any) -> None:
+        self._stream.watch([cl.enqueue_copy(self._stream.queue, target, source, is_blocking=False)])

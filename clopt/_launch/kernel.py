@@ -1,5 +1,6 @@
 """The declaration of a kernel that walks tensors. Its signature and table derive from this."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,6 +9,8 @@ from clopt._errors import DeviceError
 from clopt._runtime.profile import Profile, Shape
 from clopt._runtime.render import render
 from clopt._runtime.source import Source
+
+_LOCAL_ARRAY = re.compile(r"\blocal (\w+) \w+\[GROUP\]")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,15 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
         "shape": kernel.shape,
         "scalar": C_TYPES[kernel.arithmetic],
         "serial": profile.serial,
+        "profile": profile,
         "slots": dict(zip(kernel.operands, kernel.slots(profile), strict=True)),
         "c_types": C_TYPES,
     }
     return render(kernel.template, context | dict(kernel.context), kernel.shape.width)
+
+
+def local_bytes(kernel: Kernel, source: Source) -> int:
+    """What a group shares. Each of its arrays has an entry for each work-item."""
+    scalar = kernel.arithmetic.itemsize
+    sizes = {"float": 4, "scalar": scalar, "scalar4": 4 * scalar}
+    return kernel.shape.group * sum(map(sizes.__getitem__, _LOCAL_ARRAY.findall(source.text)))

@@ -46,7 +46,7 @@ def add_in_place(
     work = []
     for grad in grads:
         g = elements.users("g", grad, reads=name != "zero", writes=True)
-        kernel = _kernel(plan.stream.profile, name, (g,), numbers, judged)
+        kernel = _kernel(plan.profile, name, (g,), numbers, judged)
         work.append((kernel, Job(grad.layout.size, [grad.place, *shared])))
     elements.add_all(plan, work)
 
@@ -60,6 +60,6 @@ def add_pairs(plan: Plan, name: str, targets: Sequence[Placed], sources: Sequenc
             elements.users("source", source),
             elements.users("target", target, reads=adds, writes=True),
         )
-        kernel = _kernel(plan.stream.profile, name, variables, ("scale",) * adds, None)
+        kernel = _kernel(plan.profile, name, variables, ("scale",) * adds, None)
         work.append((kernel, Job(source.layout.size, [source.place, target.place])))
     elements.add_all(plan, work)

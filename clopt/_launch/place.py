@@ -64,3 +64,4 @@ def _copy(stream: Stream, pairs: Iterable[tuple[Place, NDArray[Any]]], to_device
     ]
     if copies:
         cl.wait_for_events(copies)
+    stream.check()

@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,25 +12,51 @@ import numpy as np
 import pyopencl as cl
 
 from clopt._dtypes import DType
+from clopt._errors import DeviceError
 from clopt._launch import arena, planner
 from clopt._launch.batch import Batch
 from clopt._launch.host import Transfer
-from clopt._launch.kernel import Kernel, source_of
+from clopt._launch.kernel import Kernel, local_bytes, source_of
 from clopt._launch.place import Place
 from clopt._launch.planner import Job
 from clopt._launch.result import Cell
 from clopt._launch.stream import Stream
 from clopt._runtime import programs
+from clopt._runtime.profile import Profile, fits
+from clopt._runtime.source import Source
 
 _LONGEST_ROW = 1024  # bytes, with room to spare: bounds the table of a launch
 
 
-class Plan:
-    """A `dry` plan only lists its kernels."""
+class _TooLargeError(Exception):
+    """The device cannot run this kernel in groups of its size."""
 
-    def __init__(self, stream: Stream, dry: bool = False) -> None:
-        self.stream, self._dry = stream, dry
-        self.kernels: list[Kernel] = []
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+
+def planned(stream: Stream, fill: Callable[["Plan"], object], dry: bool = False) -> "Plan":
+    """The plan that `fill` makes, in the largest groups with which all its kernels fit."""
+    profile = stream.profile
+    while True:
+        try:
+            fill(plan := Plan(stream, profile, dry))
+            return plan
+        except _TooLargeError as error:
+            kernel = error.kernel
+        if kernel.shape.group == 1:
+            raise DeviceError(
+                f"{stream.queue.device.name} has no room for the kernel {kernel.name}"
+            )
+        profile = replace(profile, max_group=kernel.shape.group // 2)
+
+
+class Plan:
+    """Kernels are to be declared for its `profile`. A `dry` plan only lists their sources."""
+
+    def __init__(self, stream: Stream, profile: Profile, dry: bool) -> None:
+        self.stream, self.profile, self._dry = stream, profile, dry
+        self.sources: list[Source] = []
         self.result: DType | None = None  # what a kernel writes to the argument `result`
         self.started = False  # whether the last run got as far as enqueueing
         self.cell: Cell | None = None  # the last run's result
@@ -47,15 +74,19 @@ class Plan:
 
     def add(self, kernel: Kernel, jobs: Iterable[Job], piece: int = 0) -> None:
         """Append the launches that do these jobs, each of at most `piece` units."""
-        self.kernels.append(kernel)
+        stream, profile = self.stream, self.profile
+        self.sources.append(source := source_of(kernel, profile))
+        if local_bytes(kernel, source) > profile.local_memory:  # It might not even compile.
+            raise _TooLargeError(kernel)
         if self._dry:
             return
-        stream, profile = self.stream, self.stream.profile
-        program = programs.program(stream.queue, source_of(kernel, profile), *kernel.flags(profile))
+        program = programs.program(stream.queue, source, *kernel.flags(profile))
         slots = kernel.slots(profile)
         max_rows = max(1, profile.max_buffer // _LONGEST_ROW)
         for launch in planner.launches(kernel, slots, jobs, piece or profile.piece, max_rows):
             bound = programs.kernel(program, kernel.name)
+            if not fits(bound, stream.queue.device, kernel.shape.group):
+                raise _TooLargeError(kernel)
             buffers: list[Any] = [stream.constant(launch.table)]
             for used, available in zip(launch.buffers, slots, strict=True):
                 buffers += used + [None] * (available - len(used))
@@ -87,10 +118,11 @@ class Plan:
         """
         self.started = False
         stream, queue, batches = self.stream, self.stream.queue, (batch, *beside)
+        stream.check()
         self.cell = cell = None if self.result is None else Cell(stream, self.result)
         self._bind(batch, {**arguments, "result": cell.buffer} if cell else arguments)
         if foreign := [event for each in batches for event in each.events.foreign(queue)]:
-            cl.enqueue_barrier(queue, wait_for=foreign)
+            stream.watch([cl.enqueue_barrier(queue, wait_for=foreign)])
         transfers = [transfer for each in batches for transfer in each.transfers]
         on_host = any(each.on_host for each in batches)
         stream.fence()
@@ -106,6 +138,7 @@ class Plan:
             self.started = events != [] or not self._commands  # A call would let Ctrl-C in first.
             try:
                 done = events[-1] if events and events[-1] else cl.enqueue_marker(queue)
+                stream.watch(filter(None, events))
                 if cell:
                     cell.written = done
                 queue.flush()
@@ -121,7 +154,7 @@ class Plan:
             for transfer in transfers:
                 transfer.fetch()
         finally:  # Kernels must be done with the host's memory before its owner can free it.
-            self.stream.queue.finish()
+            self.stream.wait()
         for transfer in transfers:
             transfer.finish()
 

@@ -12,7 +12,7 @@ from typing import Any
 from clopt._launch.batch import Batch
 from clopt._launch.fresh import Pattern, glance, host_facts
 from clopt._launch.overlap import Occupied
-from clopt._launch.plan import Plan
+from clopt._launch.plan import Plan, planned
 from clopt._launch.stream import Stream
 from clopt._lru import LRU
 
@@ -34,9 +34,9 @@ class Replay:
         purpose: Hashable,
         arrays: Sequence[object],
         gather: Callable[[], Batch],
-        build: Callable[[Batch], Plan],
+        fill: Callable[[Plan, Batch], None],
     ) -> tuple[Batch, Plan]:
-        """`gather` checks the arrays. `build` must depend on the purpose and the batch alone."""
+        """`gather` checks the arrays. `fill` must depend on the purpose and the batch alone."""
         identity = (purpose, *map(id, arrays))
         call = self._calls.get(identity)
         if call and (not call[0].on_host or call[2] == host_facts(arrays)):
@@ -46,7 +46,9 @@ class Replay:
             batch, plan = alike[0].batch_for(fresh), alike[1]
         else:
             batch = gather()
-            plan = self._plans.get((purpose, batch.key), lambda: build(batch))
+            plan = self._plans.get(
+                (purpose, batch.key), lambda: planned(batch.stream, lambda new: fill(new, batch))
+            )
             if fresh and not batch.transfers and not any(p.place.span for p in batch.present):
                 self._keep(self._alike, (purpose, fresh.signature), (Pattern(batch, fresh), plan))
         if not batch.transfers:

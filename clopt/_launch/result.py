@@ -25,6 +25,7 @@ class Cell:
             waits = [self.written] if self.written else None
             with guard:
                 cl.enqueue_copy(self._stream.side, value, self.buffer, wait_for=waits)
+                self._stream.check()
             self._value = value[0]
         return self._value
 

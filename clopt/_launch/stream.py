@@ -1,6 +1,8 @@
 """A user's queue, with what clopt keeps beside it."""
 
+import threading
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from clopt._lru import LRU
 from clopt._runtime.driver import guard
 from clopt._runtime.profile import Profile, profile_of
 
+_COMPLETE = cl.command_execution_status.COMPLETE
 _CELL_BYTES = 64
 # Bytes. NVIDIA faults on filling 4 GiB with a short pattern, so only a last part may get one.
 _MOST_A_FILL = 2**30
@@ -36,6 +39,8 @@ class Stream:
         self.side = cl.CommandQueue(self.context, queue.device)
         # Small buffers for results. Allocating one for each step would cost more than a launch.
         self.free_cells: deque[cl.Buffer] = deque(maxlen=64)
+        self._unchecked: deque[cl.Event] = deque()
+        self._checking = threading.Lock()
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         """A buffer of zeros, ready for any queue."""
@@ -63,6 +68,28 @@ class Stream:
         except IndexError:
             return self.reserve(_CELL_BYTES)
 
+    def watch(self, events: Iterable[cl.Event]) -> None:
+        """Keep these until `check` has seen them end. Dropping a copy's event would wait for it."""
+        self._unchecked.extend(events)
+
+    def check(self) -> None:
+        """Raise if a command has failed, now and ever after: what it left in memory is unknown."""
+        with self._checking:
+            unchecked = self._unchecked
+            while unchecked and (status := unchecked[0].command_execution_status) <= _COMPLETE:
+                if status != _COMPLETE:
+                    raise DeviceError(
+                        f"a command failed on {self.queue.device.name} (status {status}), so the "
+                        "weights and state on its queue cannot be trusted; start again from a "
+                        "checkpoint"
+                    )
+                unchecked.popleft()
+
+    def wait(self) -> None:
+        """Until all that is enqueued has ended. `finish` alone would hide a failure."""
+        self.queue.finish()
+        self.check()
+
     def fence(self) -> None:
         """Have what is enqueued next wait for all that came before."""
         if not self.in_order:
@@ -76,3 +103,11 @@ _streams: LRU[Stream] = LRU(16)
 def stream_of(queue: cl.CommandQueue) -> Stream:
     with guard:
         return _streams.get(queue, lambda: Stream(queue, profile_of(queue.device)))
+
+
+def queue_with(profile: Profile, like: cl.CommandQueue, properties: Any = 0) -> cl.CommandQueue:
+    """Another queue on the same device, for which kernels are made as this profile says."""
+    with guard:
+        queue = cl.CommandQueue(like.context, like.device, properties)
+        _streams.get(queue, lambda: Stream(queue, profile))
+    return queue

@@ -41,7 +41,7 @@ def _norm_kernel(profile: Profile, arithmetic: DType, g: Variable, kind: Reducti
 def add_norm(plan: Plan, grads: Iterable[Placed], arithmetic: DType, kind: Reduction) -> Partials:
     work = [
         (
-            _norm_kernel(plan.stream.profile, arithmetic, elements.users("g", grad), kind),
+            _norm_kernel(plan.profile, arithmetic, elements.users("g", grad), kind),
             Job(grad.layout.size, [grad.place]),
         )
         for grad in grads
@@ -61,7 +61,7 @@ def add_total(
     **context: object,
 ) -> None:
     """Combine partial results in one work-group. The template says what becomes of the total."""
-    profile = plan.stream.profile
+    profile = plan.profile
     kernel = Kernel(
         template,
         "total",

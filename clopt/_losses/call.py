@@ -102,14 +102,12 @@ class LossCall:
             place(batch, {name: tensors[name] for name in self.arrays})
             return batch
 
-        def build(batch: Batch) -> Plan:
-            plan = Plan(self.stream)
+        def fill(plan: Plan, batch: Batch) -> None:
             add(plan, dict(zip(self.arrays, batch.present, strict=True)))
-            return plan
 
         purpose = (purpose, self.reduction, *self.arrays, bool(self._beside))
         with (replay := shared_replay(self.stream)).lock:
-            batch, plan = replay.find(purpose, list(self.arrays.values()), gather, build)
+            batch, plan = replay.find(purpose, list(self.arrays.values()), gather, fill)
             cell = plan.run(batch, self.numbers, *self._beside)
         return Scalar(cell) if cell else self.arrays["losses"]
 

@@ -131,6 +131,8 @@ def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
         return _Teams(Shape(1, width), 1, 0, 64 if classes <= 1024 else 1)
     vectors = classes // width
     team, held = (1, 0) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
+    if itemsize == 8 and not profile.unrolls:  # AMD's compiler would spill on so many tanh.
+        held = 0
     if vectors > team * 8 and profile.max_group >= 512:
         team, held = 512, 25 if width <= 4 else 13  # as much as NVIDIA's registers can hold
     group = profile.group_of(max(team, profile.group))
@@ -152,7 +154,7 @@ def _place(batch: Batch, tensors: dict[str, Tensor]) -> None:
 
 
 def _add(plan: Plan, placed: dict[str, Placed], call: LossCall, flags: dict[str, bool]) -> None:
-    logits, profile, real = placed["logits"].layout, plan.stream.profile, call.arithmetic
+    logits, profile, real = placed["logits"].layout, plan.profile, call.arithmetic
     classes = logits.shape[-1]
     rows, piece = logits.size // classes, _rows_a_launch(plan.stream, classes)
     teams = _teams(profile, classes, logits.dtype.itemsize)

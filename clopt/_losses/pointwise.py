@@ -138,7 +138,7 @@ def _loss(
         pred = placed["pred"].layout
         placed = {role: _broadcast(tensor, pred) for role, tensor in placed.items()}
         kernel = elements.declare(
-            plan.stream.profile,
+            plan.profile,
             f"losses/{name}.cl.j2",
             "loss",
             call.arithmetic,

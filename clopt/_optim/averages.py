@@ -7,7 +7,7 @@ import numpy as np
 from clopt._arrays import zeros_on
 from clopt._launch import maps
 from clopt._launch.batch import Batch, Placed
-from clopt._launch.plan import Plan
+from clopt._launch.plan import planned
 from clopt._launch.tensors import describe
 from clopt._optim import entries
 from clopt._optim.roster import Roster
@@ -36,7 +36,6 @@ def averages(roster: Roster) -> list[Any]:
             sources.append(Placed(copy.layout, member.place("ema")))
         else:
             sources.append(Placed(weights[k].layout, roster.weights.fixed(weights[k].place)))
-    plan = Plan(stream)
-    maps.add_pairs(plan, "copy", batch.present, sources)
+    plan = planned(stream, lambda new: maps.add_pairs(new, "copy", batch.present, sources))
     plan.run(batch, {}, roster.weights)
     return copies

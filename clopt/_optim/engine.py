@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from clopt._launch import elements, maps
 from clopt._launch.batch import Batch, Placed
-from clopt._launch.kernel import source_of
 from clopt._launch.place import NOWHERE
-from clopt._launch.plan import Plan
+from clopt._launch.plan import Plan, planned
 from clopt._launch.replay import Replay
 from clopt._launch.result import Cell
 from clopt._launch.tensors import describe, require_shape
@@ -19,6 +18,7 @@ from clopt._optim.numbers import Numbers
 from clopt._optim.passes import Pass, Variant, passes_of, rewrite_of
 from clopt._optim.recipe import rule_of
 from clopt._optim.roster import Roster
+from clopt._runtime.profile import Profile
 
 _PLANS_KEPT = 16
 _UNJUDGED = StepResult(None)
@@ -69,7 +69,10 @@ class Engine:
         if stages.judge:
             self.refresh()
         batch, plan = self._replay.find(
-            stages, grads, lambda: self._gather(grads, stages), lambda b: self._plan(b, stages)
+            stages,
+            grads,
+            lambda: self._gather(grads, stages),
+            lambda plan, batch: self._add_step(plan, batch.placed, stages),
         )
         judge = self.judge
         if stages.judge:
@@ -86,25 +89,27 @@ class Engine:
     def rewrite(self, template: str) -> None:
         """Change every weight by a rule that has no gradient and takes no step."""
 
-        def passes(variant: Variant) -> Sequence[Pass]:
+        def passes(profile: Profile, variant: Variant) -> Sequence[Pass]:
             dtype = variant.weight.format.dtype
             structure = self.roster.groups[0].structure._replace(averages=False)
             rule = rule_of(template, structure, dtype, matrix=False)
-            return rewrite_of(self._stream.profile, variant, rule)
+            return rewrite_of(profile, variant, rule)
 
         self.refresh()
         self._write_numbers(1.0)
-        plan = Plan(self._stream)
+        everyone = dict.fromkeys(range(len(self.roster.members)))
         # Another seed, lest the weights round as they did in the last step.
-        self._add_updates(plan, dict.fromkeys(range(len(self.roster.members))), passes, ~self.seed)
+        plan = planned(
+            self._stream, lambda new: self._add_updates(new, everyone, passes, ~self.seed)
+        )
         plan.run(self.roster.weights, {})
 
     def source(self) -> str:
         """The kernels of a step whose gradients are stored as the weights are."""
         self.refresh()
-        plan = Plan(self._stream, dry=True)
-        self._add_step(plan, self.roster.weights.placed, Stages())
-        texts = (source_of(kernel, self._stream.profile).text for kernel in plan.kernels)
+        grads = self.roster.weights.placed
+        plan = planned(self._stream, lambda new: self._add_step(new, grads, Stages()), dry=True)
+        texts = (source.text for source in plan.sources)
         return f"\n// {'=' * 77}\n\n".join(dict.fromkeys(texts))
 
     def _write_numbers(self, grad_scale: float) -> None:
@@ -132,18 +137,12 @@ class Engine:
         self.roster.occupied.refuse(described, "pass a copy of the gradient")
         return batch
 
-    def _plan(self, batch: Batch, stages: Stages) -> Plan:
-        plan = Plan(self._stream)
-        self._add_step(plan, batch.placed, stages)
-        return plan
-
     def _add_step(self, plan: Plan, grads: Sequence[Placed | None], stages: Stages) -> None:
         present = {index: grad for index, grad in enumerate(grads) if grad}
         if stages.judge and self.judge.active:
             self.judge.add(plan, present.values(), self.roster.widest)
         if stages.update:
-            profile = self._stream.profile
-            self._add_updates(plan, dict(present), lambda v: passes_of(profile, v), self.seed)
+            self._add_updates(plan, dict(present), passes_of, self.seed)
         if stages.zero:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(present.values()))
 
@@ -151,7 +150,7 @@ class Engine:
         self,
         plan: Plan,
         grads: dict[int, Placed | None],
-        passes: Callable[[Variant], Sequence[Pass]],
+        passes: Callable[[Profile, Variant], Sequence[Pass]],
         seed: int,
     ) -> None:
         roster, weights = self.roster, self.roster.weights.present
@@ -172,4 +171,4 @@ class Engine:
             }
             variants[variant].append(jobs.work_for(member, seed, places))
         for variant, works in variants.items():
-            jobs.add_passes(plan, passes(variant), works)
+            jobs.add_passes(plan, passes(plan.profile, variant), works)

@@ -1,12 +1,10 @@
 """Groups' numbers on the device. They are data, so changing one compiles nothing."""
 
 import array
-from collections import deque
 from collections.abc import Sequence
 
 import pyopencl as cl
 
-from clopt._launch.events import unfinished
 from clopt._launch.place import Place
 from clopt._launch.stream import Stream
 from clopt._optim.groups import Group
@@ -30,7 +28,6 @@ class Numbers:
                 size += -size % _ALIGNMENT
         self._buffer = stream.allocate(size)
         self._content = b""
-        self._copies: deque[cl.Event] = deque()
 
     def place(self, member: Member) -> Place:
         return Place((self._buffer,), self._offsets[member.group, member.recipe])
@@ -46,10 +43,6 @@ class Numbers:
             content += bytes(-len(content) % _ALIGNMENT)
         if content == self._content:
             return
-        # Dropping the event of an unfinished copy would wait for it.
-        while self._copies and not unfinished(self._copies[0]):
-            self._copies.popleft()
-        self._content = b""
-        queue = self._stream.queue
-        self._copies.append(cl.enqueue_copy(queue, self._buffer, content, is_blocking=False))
+        self._content, stream = b"", self._stream
+        stream.watch([cl.enqueue_copy(stream.queue, self._buffer, content, is_blocking=False)])
         self._content = bytes(content)

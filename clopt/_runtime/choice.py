@@ -9,8 +9,8 @@ from functools import cache
 import pyopencl as cl
 
 from clopt._errors import DeviceError
-from clopt._runtime import driver, programs
-from clopt._runtime.profile import is_cpu, shares_host_memory
+from clopt._runtime import advice, driver, programs
+from clopt._runtime.profile import INTEL_CPU, POCL, is_cpu
 
 _lock = threading.RLock()
 
@@ -38,7 +38,7 @@ def queue_on(device: cl.Device) -> cl.CommandQueue:
         if not (device.available and device.compiler_available):
             raise DeviceError(f"{device.name} is not available, or has no compiler")
         # PoCL from pip aborts the process at its first launch when it finds no linker.
-        if "PoCL 3.0" in device.platform.version and not shutil.which("ld"):
+        if _is_pips_pocl(device) and not shutil.which("ld"):
             raise DeviceError(f"{device.name}: this PoCL needs the linker ld, from binutils")
         return cl.CommandQueue(_context_on(device))
 
@@ -72,13 +72,33 @@ def _default_queue(named: str | None) -> cl.CommandQueue:
 @cache
 def _host_queue() -> cl.CommandQueue:
     found = driver.devices().values()
-    return _first_working(sorted(found, key=lambda d: (is_cpu(d), _merit(d)), reverse=True))
+    return _first_working(sorted(found, key=_merit_for_host, reverse=True))
 
 
-def _merit(device: cl.Device) -> tuple[bool, bool, int, int]:
-    gpu = bool(device.type & cl.device_type.GPU)
-    memory = device.global_mem_size if gpu else 0
-    return gpu, not shares_host_memory(device), memory, device.max_compute_units
+def _is_pips_pocl(device: cl.Device) -> bool:
+    return "PoCL 3.0" in device.platform.version
+
+
+def _merit(device: cl.Device) -> tuple[int, ...]:
+    name = device.platform.name
+    native = name != "OpenCLOn12"  # It reports more memory than the same card's own driver.
+    if device.type & cl.device_type.GPU:
+        memory, units = device.global_mem_size, device.max_compute_units
+        return native, True, not _is_integrated(device), memory, units
+    runtime = {POCL: 2 if _is_pips_pocl(device) else 3, INTEL_CPU: 1}.get(name, 0)
+    return native, False, not is_cpu(device), runtime, device.max_compute_units
+
+
+def _merit_for_host(device: cl.Device) -> tuple[int, ...]:
+    native, *rest = _merit(device)
+    return native, is_cpu(device), *rest
+
+
+def _is_integrated(device: cl.Device) -> bool:
+    try:
+        return bool(device.host_unified_memory)
+    except cl.Error:  # The query is deprecated since OpenCL 2.0.
+        return False
 
 
 def _first_working(candidates: Sequence[cl.Device]) -> cl.CommandQueue:
@@ -89,4 +109,4 @@ def _first_working(candidates: Sequence[cl.Device]) -> cl.CommandQueue:
             return working_queue_on(device) if len(candidates) > 1 else queue_on(device)
         except DeviceError as error:
             faults.append(f"\n\n{error}")
-    raise DeviceError(f"no working OpenCL device. {driver.install_hint()}{''.join(faults)}")
+    raise DeviceError(f"no working OpenCL device. {advice.remedy()}{''.join(faults)}")

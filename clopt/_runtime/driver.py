@@ -1,15 +1,17 @@
 """The first contact with OpenCL: listing devices, and turning its failures into ours."""
 
 import os
-import sys
+import threading
 from types import TracebackType
 
 import pyopencl as cl
 
 from clopt._errors import DeviceError
+from clopt._runtime import loader
 
 _touched = False
 _forked = False
+_listing = threading.Lock()  # It changes the environment for a moment.
 
 
 def _after_fork() -> None:
@@ -19,16 +21,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def install_hint() -> str:
-    """What to install, on this system, to get a working device."""
-    if sys.platform == "linux":
-        command = "sudo apt install pocl-opencl-icd"
-    else:
-        package = "intel-opencl-rt" if sys.platform == "win32" else "pocl"
-        command = f"conda install -c conda-forge {package}"
-    return f"Install your GPU vendor's OpenCL driver, or one for the CPU with: {command}"
 
 
 class _Guard:
@@ -57,17 +49,20 @@ class _Guard:
 guard = _Guard()
 
 
+def platforms() -> list[cl.Platform]:
+    with guard, _listing, loader.showing(loader.unregistered()):
+        try:
+            return list(cl.get_platforms())
+        except cl.Error:  # The loader reports "no driver" as an error.
+            return []
+
+
 def devices() -> dict[str, cl.Device]:
     """Every device of every driver, by the "platform:device" that PYOPENCL_CTX takes."""
     found: dict[str, cl.Device] = {}
-    with guard:
+    for p, platform in enumerate(platforms()):
         try:
-            platforms = cl.get_platforms()
-        except cl.Error:  # The loader reports "no driver" as an error.
-            platforms = []
-        for p, platform in enumerate(platforms):
-            try:
-                found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices())}
-            except cl.Error:  # A driver whose hardware is absent must not hide the others.
-                continue
+            found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices())}
+        except cl.Error:  # A driver whose hardware is absent must not hide the others.
+            continue
     return found

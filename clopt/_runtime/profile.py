@@ -1,11 +1,10 @@
 """What a device allows and how to launch on it, as plain data that tests can replace."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import pyopencl as cl
 
-HostMemory = Literal["direct", "mapped", "staged"]
+POCL, INTEL_CPU = "Portable Computing Language", "Intel(R) OpenCL"  # platforms' names
 
 # Windows resets a GPU that is busy for 2 s. The bound also keeps kernels' indices in 32 bits.
 _MOST_ELEMENTS_A_LAUNCH = 2**28
@@ -36,14 +35,19 @@ class Profile:
     serial: bool = False  # the CPU shape: groups of one, each walking a chunk in wide vectors
     fp64: bool = False
     exact_divide: bool = False  # float32 division and square root can be correctly rounded
-    host_memory: HostMemory = "staged"
+    uses_host_memory: bool = False  # Kernels work on it in place, so nothing is copied.
     max_buffer: int = 2**27  # bytes
     max_arguments: int = 128
     max_group: int = 256
-    slots: int = 64  # distinct buffers of one operand in a launch; more cost more than a launch
-    group: int = 128
+    local_memory: int = 2**15  # bytes
+    slots: int = 16  # distinct buffers of one operand in a launch; AMD's compiler spills on more
+    # A `switch` finds a slot in one jump, but AMD's compiler spills 1,400 registers on it.
+    switch_slots: bool = False
+    group: int = 256
+    lanes: int = 4  # at most. On AMD each lane of a comparison takes scalar registers.
     turns: int = 2
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
+    unrolls: bool = False  # long loops, wholly. AMD's compiler then runs out of registers.
     serial_chunk: int = 2**14
 
     @property
@@ -54,17 +58,18 @@ class Profile:
     def group_of(self, wanted: int) -> int:
         return 1 if self.serial else _power_of_two_within(min(wanted, self.max_group))
 
-    def shape(self, itemsize: int, block: int = 1, reduces: bool = False) -> Shape:
+    def shape(self, itemsize: int, block: int = 1, sums: int = 0) -> Shape:
         """The shape for elements of at most `itemsize` bytes, `block` of which go together."""
         if self.serial:
             vectors = max(1, block // 16)
             return Shape(1, 16, self.serial_chunk // (16 * vectors), vectors)
         if block > 1:
             # Neighbours share a block. For one work-item it is more code than a GPU's cache holds.
-            group = self.group_of(self.group)
-            return Shape(group, 16, 1, max(1, block // (16 * group)))
-        turns = self.reducing_turns if reduces else self.turns
-        return Shape(self.group_of(self.group), 16 // itemsize, turns)
+            group, width = self.group_of(self.group), 2 * self.lanes
+            return Shape(group, width, 1, max(1, block // (width * group)))
+        turns = self.reducing_turns if sums else self.turns
+        lanes = self.lanes if sums < 2 or self.unrolls else 2
+        return Shape(self.group_of(self.group), min(16 // itemsize, lanes), turns)
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -76,31 +81,60 @@ def is_cpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)
 
 
-def shares_host_memory(device: cl.Device) -> bool:
-    try:
-        return is_cpu(device) or bool(device.host_unified_memory)
-    except cl.Error:  # The query is deprecated since OpenCL 2.0.
-        return False
+def _is_nvidia(device: cl.Device) -> bool:
+    return device.platform.name.startswith("NVIDIA")
+
+
+CPU = Profile(serial=True, slots=64, switch_slots=True)
+
+# What each vendor's GPUs commonly report, and the choices that suit its compiler.
+VENDORS = {
+    "amd": Profile(fp64=True, exact_divide=True, max_buffer=2**33, local_memory=2**16),
+    "intel": Profile(exact_divide=True, max_buffer=2**32, max_arguments=256, local_memory=2**16),
+    # It reports room for 512 arguments, but Metal, which lies beneath, binds 31 buffers.
+    "apple": Profile(exact_divide=True, max_buffer=2**31, max_arguments=31),
+    # Only this compiler is known to fit any kernel to a group of more than 256.
+    "nvidia": Profile(
+        fp64=True,
+        exact_divide=True,
+        max_buffer=2**33,
+        max_arguments=544,
+        max_group=1024,
+        local_memory=49152,
+        slots=64,  # More cost more than another launch.
+        switch_slots=True,
+        group=128,
+        lanes=8,
+        unrolls=True,
+    ),
+}
 
 
 def profile_of(device: cl.Device) -> Profile:
     platform = device.platform.name
-    host_memory: HostMemory = "mapped" if shares_host_memory(device) else "staged"
-    # The specification asks for a map around every use of host memory, at 8 µs a tensor.
-    # These runtimes are known to work on the memory itself.
-    if is_cpu(device) and platform.startswith(("Portable Computing Language", "Intel")):
-        host_memory = "direct"
-    # Only NVIDIA's compiler is known to fit any kernel to a group of more than 256.
-    max_group = 1024 if platform.startswith("NVIDIA") else 256
-    return Profile(
-        serial=is_cpu(device),
+    tuned = VENDORS["nvidia"] if _is_nvidia(device) else Profile()
+    # Mesa's CPU device runs work-items in the lanes of its vectors, as a GPU does.
+    if is_cpu(device) and platform != "rusticl":
+        tuned = CPU
+    arguments = device.max_parameter_size // 8
+    return replace(
+        tuned,
         fp64="cl_khr_fp64" in device.extensions.split(),
         exact_divide=bool(
             device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         ),
-        host_memory=host_memory,
+        # The specification lets any driver keep a copy of host memory. These are known not to.
+        uses_host_memory=is_cpu(device) and platform in (POCL, INTEL_CPU),
         max_buffer=device.max_mem_alloc_size,
-        # Apple reports room for 512, but Metal, which lies beneath, binds 31 buffers.
-        max_arguments=31 if platform.startswith("Apple") else device.max_parameter_size // 8,
-        max_group=min(max_group, device.max_work_group_size, device.max_work_item_sizes[0]),
+        max_arguments=VENDORS["apple"].max_arguments if platform == "Apple" else arguments,
+        max_group=min(tuned.max_group, device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_memory=device.local_mem_size,
     )
+
+
+def fits(kernel: cl.Kernel, device: cl.Device, group: int) -> bool:
+    """Whether a built kernel can run in groups of this size. Its registers may forbid it."""
+    ask, info = kernel.get_work_group_info, cl.kernel_work_group_info
+    # NVIDIA answers 256 for every kernel, and has in fact fitted each to the size that it requires.
+    most = group if _is_nvidia(device) else ask(info.WORK_GROUP_SIZE, device)
+    return bool(group <= most and ask(info.LOCAL_MEM_SIZE, device) <= device.local_mem_size)

@@ -15,9 +15,9 @@ import platformdirs
 import pyopencl as cl
 
 from clopt._errors import BuildError, DeviceError
+from clopt._files import can_be_written
 from clopt._lru import LRU
-from clopt._runtime import disk
-from clopt._runtime.driver import install_hint
+from clopt._runtime import advice, disk
 from clopt._runtime.render import render
 from clopt._runtime.source import Source
 
@@ -64,9 +64,7 @@ def kernel(built: cl.Program, name: str) -> cl.Kernel:
 
 @cache
 def _user_cache_is_writable() -> bool:
-    folder = platformdirs.user_cache_path()
-    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
-    return nearest.is_dir() and os.access(nearest, os.W_OK)
+    return can_be_written(platformdirs.user_cache_path())
 
 
 def probe() -> Source:
@@ -124,5 +122,5 @@ def _explain(
     try:
         _build(cl.Program(queue.context, probe().text), queue.device, options)
     except cl.RuntimeError as broken:
-        return DeviceError(f"the driver of {name} cannot compile. {install_hint()}\n\n{broken}")
+        return DeviceError(f"the driver of {name} cannot compile. {advice.remedy()}\n\n{broken}")
     return BuildError(f"a kernel did not compile for {name}:\n{source.traced(str(error))}")

@@ -20,6 +20,7 @@ import torch
 
 from clopt._errors import DeviceError
 from clopt._launch.arena import pack
+from clopt._launch.stream import stream_of
 from clopt._runtime import driver
 from clopt._runtime.choice import queue_on
 
@@ -162,7 +163,7 @@ class SharedGpu:
             yield
         finally:
             self._hand_over(self._release, handles)
-            self.queue.finish()
+            stream_of(self.queue).wait()
 
     def _hand_over(self, function: Any, handles: Any) -> None:
         if len(handles) and (

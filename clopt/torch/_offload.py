@@ -67,7 +67,7 @@ class Offload(Residence):
         self._grads: dict[int, torch.Tensor] = {}
         total = sum(weight.numel() for weight in weights)
         # A device with memory of its own is sent all the weights at each call, so it gets one.
-        direct = self.stream.profile.host_memory == "direct"
+        direct = self.stream.profile.uses_host_memory
         size = max(total / _BUCKETS, _LEAST_BUCKET) if direct else total + 1
         buckets: dict[int, list[int]] = {}
         before = 0

@@ -39,7 +39,7 @@ class Residence:
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         arena = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
-        if self.stream.profile.host_memory == "direct":
+        if self.stream.profile.uses_host_memory:
             buffer = host.wrap(self.stream, arena.data_ptr(), nbytes)
         else:
             buffer = self.stream.allocate(nbytes)
@@ -49,13 +49,13 @@ class Residence:
     @contextmanager
     def turn(self, weights: bool = False) -> Iterator[None]:
         """Inside, OpenCL may use the state, and the weights if asked. After, torch sees it all."""
-        apart = self.stream.profile.host_memory != "direct"
+        apart = not self.stream.profile.uses_host_memory
         upload(self.stream, self._mirrors() if apart else ())
         try:
             yield
         finally:
             download(self.stream, self._mirrors() if apart else ())
-            self.stream.queue.finish()
+            self.stream.wait()
 
     def step(self, core: Optimizer, grads: Grads, grad_scale: float) -> StepResult:
         grads = [g.resolve_neg() if g is not None and g.is_neg() else g for g in grads]
