@@ -82,6 +82,14 @@ def host_memory(request, impose):
 
 
 @pytest.fixture(autouse=True)
+def float64_is_optional(request):
+    cases = getattr(request.node, "callspec", None)
+    needed = cases and any(isinstance(v, str) and v == "float64" for v in cases.params.values())
+    if needed and not profile_of(clopt.default_queue().device).fp64:
+        pytest.skip("the device has no float64")
+
+
+@pytest.fixture(autouse=True)
 def oclgrind_is_silent(request):
     """Oclgrind prints races and stray accesses, and carries on. Here they fail the test."""
     if not clopt.default_queue().device.name.startswith("Oclgrind"):
