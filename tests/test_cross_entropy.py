@@ -143,7 +143,8 @@ def test_numpy_arrays_and_upstream_gradients(host_memory):
     losses = clopt.cross_entropy(
         np.zeros((3, 2), np.float32), [-100, 0, 1], grad=grad, reduction="none", grad_scale=upstream
     )
-    np.testing.assert_allclose(losses, np.float32([0, 0.693147, 0.693147]), rtol=1e-6, strict=True)
+    np.testing.assert_allclose(losses, [0, 0.693147, 0.693147], rtol=1e-6)
+    assert (losses.dtype, losses.shape) == (np.float32, (3,))
     np.testing.assert_allclose(grad, [[0, 0], [-1, 1], [1.5, -1.5]], rtol=1e-6)
 
 
