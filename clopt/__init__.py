@@ -5,6 +5,8 @@ import typing as _typing
 
 from clopt import schedules
 from clopt._arrays import to_device, zeros_like
+from clopt._devices.choice import default_queue
+from clopt._devices.compiler import cache_info
 from clopt._errors import BuildError, CheckpointError, DeviceError, Error
 from clopt._grads import (
     accumulate,
@@ -22,16 +24,14 @@ from clopt._losses.pointwise import (
     l1_loss,
     mse_loss,
 )
-from clopt._optim.declare import Hyper, State
-from clopt._optim.judge import StepResult
+from clopt._optim.builtin.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
+from clopt._optim.builtin.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
+from clopt._optim.builtin.schedule_free import ScheduleFreeAdamW
+from clopt._optim.builtin.sgd import ASGD, LARS, SGD
+from clopt._optim.builtin.sign import Lion, Rprop
+from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import Optimizer
-from clopt._optim.rules.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
-from clopt._optim.rules.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
-from clopt._optim.rules.schedule_free import ScheduleFreeAdamW
-from clopt._optim.rules.sgd import ASGD, LARS, SGD
-from clopt._optim.rules.sign import Lion, Rprop
-from clopt._runtime.choice import default_queue
-from clopt._runtime.programs import cache_info
+from clopt._rules.declare import Hyper, State
 from clopt._scaler import LossScaler
 
 __version__ = "0.1.0"

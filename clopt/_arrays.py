@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from numpy.typing import DTypeLike, NDArray
-from pyopencl.array import Array
 
-from clopt._launch import arena
-from clopt._launch.layout import Order, c_order, dense_strides, layout_of
-from clopt._launch.place import raw
-from clopt._launch.stream import Stream
-from clopt._launch.tensors import Arrays, flatten, is_array, labels, stream_for
-from clopt._runtime.driver import guard
+from clopt._devices.arrays import DeviceArray, array_on, device_for
+from clopt._devices.device import Device, raw
+from clopt._devices.driver import guard
+from clopt._devices.opencl import Queue
+from clopt._tensors import arena
+from clopt._tensors.layout import Order, c_order, dense_strides, layout_of
+from clopt._tensors.tensor import Arrays, flatten, is_array, labels
 
 
-def to_device(tensors: Arrays, queue: cl.CommandQueue | None = None) -> Any:
+def to_device(tensors: Arrays, queue: Queue | None = None) -> Any:
     """Copy a tensor, a sequence or a mapping to the device, and return the same structure.
 
     The copies are views of as few buffers as the device allows, which is what steps fastest.
@@ -24,13 +23,13 @@ def to_device(tensors: Arrays, queue: cl.CommandQueue | None = None) -> Any:
     """
     keys, arrays = _checked(tensors)
     with guard:
-        stream = stream_for(arrays if queue is None else (), queue)
-        copies = _allocate(stream, arrays, [_host_order(array) for array in arrays], None)
+        device = device_for(arrays if queue is None else (), queue)
+        copies = _allocate(device, arrays, [_host_order(array) for array in arrays], None)
         for array, copy in zip(arrays, copies, strict=True):
             if copy is not None and copy.size:
                 values = _on_host(array).transpose(_host_order(array))
                 data = raw(np.ascontiguousarray(values))
-                cl.enqueue_copy(stream.side, copy.base_data, data, dst_offset=copy.offset)
+                device.write(copy.base_data, copy.offset, data)
     return _like(tensors, keys, copies)
 
 
@@ -41,15 +40,17 @@ def zeros_like(tensors: Arrays, dtype: DTypeLike | None = None) -> Any:
     """
     keys, arrays = _checked(tensors)
     with guard:
-        return _like(tensors, keys, zeros_on(stream_for(arrays), arrays, dtype))
+        return _like(tensors, keys, zeros_on(device_for(arrays), arrays, dtype))
 
 
-def zeros_on(stream: Stream, arrays: Sequence[Any], dtype: DTypeLike | None) -> list[Any]:
+def zeros_on(device: Device, arrays: Sequence[Any], dtype: DTypeLike | None) -> list[Any]:
     orders = [
-        layout_of(a.shape, a.strides, a.dtype).order if isinstance(a, Array) else _host_order(a)
+        layout_of(a.shape, a.strides, a.dtype).order
+        if isinstance(a, DeviceArray)
+        else _host_order(a)
         for a in arrays
     ]
-    return _allocate(stream, arrays, orders, dtype)
+    return _allocate(device, arrays, orders, dtype)
 
 
 def _checked(tensors: Arrays) -> tuple[Sequence[Any] | None, list[Any]]:
@@ -81,34 +82,33 @@ def _host_order(array: Any) -> Order:
 
 
 def _allocate(
-    stream: Stream, arrays: Sequence[Any], orders: Sequence[Order], dtype: DTypeLike | None
+    device: Device, arrays: Sequence[Any], orders: Sequence[Order], dtype: DTypeLike | None
 ) -> list[Any]:
     dtypes = [np.dtype(getattr(a, "dtype", None) if dtype is None else dtype) for a in arrays]
     sizes = [0 if a is None else a.size * d.itemsize for a, d in zip(arrays, dtypes, strict=True)]
-    places = arena.pack(sizes, stream.allocate, stream.profile.max_buffer)
+    views = arena.pack(sizes, device.zeros, device.profile.max_buffer)
     return [
         None
         if array is None
-        else Array(
-            stream.queue,
+        else array_on(
+            device,
+            view.memory[0] if view.memory else None,
             array.shape,
             its_dtype,
-            data=place.buffers[0] if place.buffers else None,
-            offset=place.offset,
-            strides=dense_strides(array.shape, order, its_dtype.itemsize),
+            view.offset,
+            dense_strides(array.shape, order, its_dtype.itemsize),
         )
-        for array, its_dtype, order, place in zip(arrays, dtypes, orders, places, strict=True)
+        for array, its_dtype, order, view in zip(arrays, dtypes, orders, views, strict=True)
     ]
 
 
 def _on_host(array: Any) -> NDArray[Any]:
-    if not isinstance(array, Array):
+    if not isinstance(array, DeviceArray):
         return np.asarray(array)
     layout = layout_of(array.shape, array.strides, array.dtype)
     span = np.empty(layout.high - layout.low, np.uint8)
-    queue = stream_for([array]).queue
-    source: Any = array.base_data
-    cl.enqueue_copy(
-        queue, span, source, src_offset=array.offset + layout.low, wait_for=array.events
-    )
+    device = device_for([array])
+    device.follow(array.events)
+    device.download(array.base_data, array.offset + layout.low, span)
+    device.wait()
     return np.ndarray(array.shape, array.dtype, span, -layout.low, array.strides)

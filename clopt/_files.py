@@ -1,5 +1,6 @@
 """Writing files: where that is possible, and so that a reader sees a whole one."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
     """Yield a path to write, which takes the place of `path` if the block succeeds.
 
     With `durable`, the bytes are on the disk before the name moves, so that a power cut
-    cannot leave an empty file under it.
+    cannot leave an empty file under it, and the name is on the disk before this returns.
     """
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -31,5 +32,19 @@ def replacing(path: Path, *, durable: bool) -> Iterator[Path]:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Windows opens no folder, and some file systems sync none.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise

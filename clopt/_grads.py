@@ -8,19 +8,21 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from clopt import _checks
+from clopt._devices.arrays import device_for
+from clopt._devices.driver import guard
 from clopt._dtypes import arithmetic
-from clopt._launch import maps
-from clopt._launch.batch import Batch, Placed
-from clopt._launch.elements import Reduction
-from clopt._launch.overlap import extents, refuse_overlap
+from clopt._launch.cache import run_shared
 from clopt._launch.plan import Plan
-from clopt._launch.replay import shared_replay
-from clopt._launch.result import Cell, Scalar
-from clopt._launch.tensors import Arrays, describe, flatten, labels, require_shape, stream_for
-from clopt._launch.verdict import VERDICT_BYTES, Norm, add_norm, add_verdict, verdict_dtype
-from clopt._runtime.driver import guard
+from clopt._launch.result import Result, Scalar
+from clopt._ops import maps
+from clopt._ops.elementwise import SumKind
+from clopt._ops.norm import VERDICT_BYTES, add_norm, add_verdict, norm_in
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.overlap import refuse_overlap
+from clopt._tensors.tensor import Arrays, describe, flatten, labels, require_shape
+from clopt._tensors.view import View
 
-_REDUCTIONS: dict[float, Reduction] = {1: "sum", 2: "norm", math.inf: "max"}
+_KINDS: dict[float, SumKind] = {1: "sum", 2: "norm", math.inf: "max"}
 
 
 def grad_norm(tensors: Arrays, ord: float = 2) -> Scalar:
@@ -80,10 +82,9 @@ def over_pairs(
 ) -> None:
     """Accumulate, or copy, each addend that is not None into its sum."""
 
-    def gather() -> Batch:
-        batch = Batch(stream)
+    def gather(bindings: Bindings) -> None:
         pairs = [
-            (describe(stream, total_label, total, writes=True), describe(stream, label, grad))
+            (describe(device, total_label, total, writes=True), describe(device, label, grad))
             for total_label, total, label, grad in zip(
                 labels("totals", keys), sums, labels("grads", keys), addends, strict=True
             )
@@ -91,79 +92,66 @@ def over_pairs(
         ]
         for total, grad in pairs:
             require_shape(grad, total.layout.shape, total.label)
-        found = extents((pair[0] for pair in pairs), True) + extents((p[1] for p in pairs), False)
-        refuse_overlap(found, "give each total its own")
+        refuse_overlap([p[0] for p in pairs], [p[1] for p in pairs], "give each total its own")
         for total, grad in pairs:
-            batch.add(total, reads=name != "copy", writes=True)
-            batch.add(grad, total.layout.order)
-        return batch
+            bindings.add(total, reads=name != "copy", writes=True)
+            bindings.add(grad, total.layout.order)
 
-    def fill(plan: Plan, batch: Batch) -> None:
-        maps.add_pairs(plan, name, batch.present[::2], batch.present[1::2])
+    def fill(plan: Plan, views: list[View]) -> None:
+        maps.add_pairs(plan, name, views[::2], views[1::2])
 
     with guard:
-        arrays = sums + addends
-        stream = stream_for(arrays)
-        with (replay := shared_replay(stream)).lock:
-            batch, plan = replay.find(name, arrays, gather, fill)
-            plan.run(batch, {"scale": scale})
+        device = device_for(arrays := sums + addends)
+        run_shared(device, name, arrays, gather, fill, {"scale": scale})
 
 
-def _in_place(name: str, tensors: Arrays, **numbers: float) -> None:
-    def add(plan: Plan, grads: list[Placed]) -> None:
-        maps.add_in_place(plan, name, grads, tuple(numbers))
+def _in_place(name: str, tensors: Arrays, **arguments: float) -> None:
+    def fill(plan: Plan, grads: list[View]) -> None:
+        maps.add_in_place(plan, name, grads, tuple(arguments))
 
-    _over(tensors, name, add, numbers, writes=True, reads=name != "zero")
+    _over(tensors, name, fill, arguments, writes=True, reads=name != "zero")
 
 
 def _norm(tensors: Arrays, ord: float, max_norm: float | None) -> Scalar:
-    if ord not in _REDUCTIONS:
+    if ord not in _KINDS:
         raise ValueError(f"ord must be 1, 2 or math.inf, not {ord!r}")
-    kind, clips = _REDUCTIONS[ord], max_norm is not None
+    kind, clips = _KINDS[ord], max_norm is not None
 
-    def add(plan: Plan, grads: list[Placed]) -> None:
-        judged = arithmetic(*{grad.layout.dtype for grad in grads})
+    def fill(plan: Plan, grads: list[View]) -> None:
+        widest = arithmetic(*{grad.layout.dtype for grad in grads})
         (verdict,) = plan.scratch([VERDICT_BYTES])
-        add_verdict(plan, add_norm(plan, grads, judged, kind), judged, verdict, kind=kind)
+        add_verdict(plan, add_norm(plan, grads, widest, kind), widest, verdict, kind=kind)
         if clips:
-            maps.add_in_place(plan, "clip_norm", grads, verdict=(verdict, judged))
-        plan.result = verdict_dtype(judged)
+            maps.add_in_place(plan, "clip_norm", grads, verdict=(verdict, widest))
 
-    numbers = {"grad_scale": 1.0, "max_norm": max_norm or math.inf}
-    cell = _over(tensors, (kind, clips), add, numbers, writes=clips, reads=True)
-    assert cell is not None
-    return Norm(cell)
+    arguments = {"grad_scale": 1.0, "max_norm": max_norm or math.inf}
+    result = _over(tensors, (kind, clips), fill, arguments, writes=clips, reads=True)
+    assert result is not None
+    return Scalar(result, norm_in)
 
 
 def _over(
     tensors: Arrays,
     purpose: Hashable,
-    add: Callable[[Plan, list[Placed]], None],
-    numbers: Mapping[str, Any],
+    fill: Callable[[Plan, list[View]], None],
+    arguments: Mapping[str, Any],
     *,
     reads: bool,
     writes: bool,
-) -> Cell | None:
+) -> Result | None:
     keys, arrays = flatten(tensors)
 
-    def gather() -> Batch:
+    def gather(bindings: Bindings) -> None:
         described = [
-            describe(stream, label, array, writes=writes)
+            describe(device, label, array, writes=writes)
             for label, array in zip(labels("tensors", keys), arrays, strict=True)
             if array is not None
         ]
         if reads and writes:
-            refuse_overlap(extents(described, True), "it would be changed twice, so list it once")
-        batch = Batch(stream)
+            refuse_overlap(described, (), "it would be changed twice, so list it once")
         for tensor in described:
-            batch.add(tensor, reads=reads, writes=writes)
-        return batch
-
-    def fill(plan: Plan, batch: Batch) -> None:
-        add(plan, batch.present)
+            bindings.add(tensor, reads=reads, writes=writes)
 
     with guard:
-        stream = stream_for(arrays)
-        with (replay := shared_replay(stream)).lock:
-            batch, plan = replay.find(purpose, arrays, gather, fill)
-            return plan.run(batch, numbers)
+        device = device_for(arrays)
+        return run_shared(device, purpose, arrays, gather, fill, arguments)

@@ -2,17 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from mpi4py import MPI
-from pyopencl.array import Array
 
+from clopt._devices.arrays import array_on, device_for
+from clopt._devices.device import Device
+from clopt._devices.driver import guard
 from clopt._dtypes import arithmetic
 from clopt._grads import over_pairs, scale_grads
-from clopt._launch.overlap import extents, refuse_overlap
-from clopt._launch.stream import Stream
-from clopt._launch.tensors import Arrays, Tensor, describe, flatten, labels, stream_for
-from clopt._runtime.driver import guard
+from clopt._tensors.overlap import refuse_overlap
+from clopt._tensors.tensor import Arrays, Tensor, describe, flatten, labels
 
 _BUCKET = 2**23  # elements: large enough for a network's bandwidth, and small beside a model
 
@@ -24,20 +23,20 @@ def average_grads(grads: Arrays, comm: MPI.Intracomm) -> None:
     is bad, all raise, and nothing has changed. Sums are float32, or float64 for float64.
     """
     with guard:
-        stream, tensors = _agreed(grads, comm)
+        device, tensors = _agreed(grads, comm)
         for bucket in _buckets(tensors) if comm.size > 1 else ():
-            _average(stream, bucket, comm)
+            _average(device, bucket, comm)
 
 
-def _agreed(grads: Arrays, comm: MPI.Intracomm) -> tuple[Stream, list[Tensor]]:
+def _agreed(grads: Arrays, comm: MPI.Intracomm) -> tuple[Device, list[Tensor]]:
     keys, arrays = flatten(grads)
     entries = list(zip(labels("grads", keys), arrays, strict=True))
     if isinstance(grads, Mapping):
         entries.sort(key=lambda entry: entry[0])
     try:
-        stream = stream_for(arrays)
-        tensors = [describe(stream, label, a, writes=True) for label, a in entries if a is not None]
-        refuse_overlap(extents(tensors, written=True), "list each gradient once")
+        device = device_for(arrays)
+        tensors = [describe(device, label, a, writes=True) for label, a in entries if a is not None]
+        refuse_overlap(tensors, (), "list each gradient once")
     except (TypeError, ValueError):
         comm.allgather(None)  # The other ranks would wait for this one for ever.
         raise
@@ -49,7 +48,7 @@ def _agreed(grads: Arrays, comm: MPI.Intracomm) -> tuple[Stream, list[Tensor]]:
                 f"the gradients of rank {rank} differ from those of rank {comm.rank} in names, "
                 "shapes or dtypes, or in which are None; pass zeros for one that a rank lacks"
             )
-    return stream, [tensor for tensor in tensors if tensor.layout.size]
+    return device, [tensor for tensor in tensors if tensor.layout.size]
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -65,9 +64,9 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _average(stream: Stream, bucket: list[Tensor], comm: MPI.Intracomm) -> None:
+def _average(device: Device, bucket: list[Tensor], comm: MPI.Intracomm) -> None:
     dtype = arithmetic(*(tensor.layout.dtype for tensor in bucket))
-    flat: Any = Array(stream.queue, sum(tensor.layout.size for tensor in bucket), dtype)
+    flat = array_on(device, None, sum(tensor.layout.size for tensor in bucket), dtype)
     views, start = [], 0
     for tensor in bucket:  # In C order, whatever each rank's layout is.
         views.append(

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
-from pyopencl.array import Array
 
 from clopt import _checks
-from clopt._launch.batch import Batch
-from clopt._launch.stream import Stream, stream_of
-from clopt._runtime.choice import default_queue
-from clopt._runtime.driver import guard
+from clopt._devices.arrays import DeviceArray, EventLists, array_on, device_for, reaches
+from clopt._devices.device import Device, raw
+from clopt._devices.driver import guard
+from clopt._tensors.bindings import Bindings
 
 # `Scaler` of kernels/grads/verdict.cl.j2.
 _STATE = np.dtype([("scale", np.float32), ("good_steps", np.int32)])
@@ -52,7 +50,7 @@ class LossScaler:
             "max_scale": most,
         }
         self._initial = (first, 0)
-        self._placed: tuple[Array, Batch] | None = None
+        self._placed: tuple[DeviceArray, Bindings] | None = None
         self._owner: Callable[[], object] = lambda: None
 
     @property
@@ -61,10 +59,10 @@ class LossScaler:
         return float(self._read()["scale"])
 
     @property
-    def array(self) -> Array:
+    def array(self) -> DeviceArray:
         """The scale itself, as a 0-d float32 device array for your own kernels."""
         with guard:
-            return (self._placed or self._place(stream_of(default_queue())))[0]
+            return (self._placed or self._place(device_for(())))[0]
 
     def __getstate__(self) -> tuple[object, object]:
         return self._settings, tuple(self._read().values())
@@ -74,14 +72,14 @@ class LossScaler:
         self._settings, self._initial = state
         self._placed, self._owner = None, lambda: None
 
-    def _place(self, stream: Stream) -> tuple[Array, Batch]:
+    def _place(self, device: Device) -> tuple[DeviceArray, Bindings]:
+        """The scale on this device, and bindings that carry its events."""
         if self._placed is None:
-            buffer = stream.constant(np.array([self._initial], _STATE))
-            array = Array(stream.queue, (), np.float32, data=buffer)
-            batch = Batch(stream)
-            batch.events.lists.append(array.events)
-            self._placed = array, batch
-        elif self._placed[0].context != stream.context:
+            array = array_on(device, device.constant(np.array([self._initial], _STATE)), (), "f4")
+            bindings = Bindings(device)
+            bindings.events = EventLists([array])
+            self._placed = array, bindings
+        elif not reaches(device, self._placed[0]):
             raise ValueError(
                 "the scaler is in another OpenCL context than the tensors; "
                 "create its optimizer before using it"
@@ -98,20 +96,17 @@ class LossScaler:
     def _read(self) -> dict[str, Any]:
         state = np.array([self._initial], _STATE)
         if self._placed:
-            array, batch = self._placed
-            buffer: Any = array.base_data
+            array, bindings = self._placed
             with guard:
-                cl.enqueue_copy(batch.stream.side, state, buffer, wait_for=array.events)
-                batch.stream.check()
+                bindings.device.read(array.base_data, 0, raw(state), array.events)
         return {"scale": float(state["scale"][0]), "good_steps": int(state["good_steps"][0])}
 
     def _write(self, scale: float, good_steps: int) -> None:
         assert self._placed is not None
-        array, batch = self._placed
-        buffer: Any = array.base_data
+        array, bindings = self._placed
         scale = min(max(scale, self._settings["min_scale"]), self._settings["max_scale"])
         state = np.array([(scale, good_steps)], _STATE)
-        cl.enqueue_copy(batch.stream.side, buffer, state, wait_for=array.events)
+        bindings.device.write(array.base_data, 0, raw(state), array.events)
 
 
 def checked_scaler(scaler: object) -> LossScaler | None:

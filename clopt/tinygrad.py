@@ -9,7 +9,7 @@ import typing as _typing
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt._tinygrad import drivers as _drivers
-from clopt._tinygrad.adapter import Adapter as _Adapter
+from clopt._tinygrad.optimizer import TinygradOptimizer as _TinygradOptimizer
 
 __all__ = ["adapt"]
 __all__ += _adapters.built_in()
@@ -19,7 +19,7 @@ _drivers.stand_by()
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The tinygrad form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _Adapter, __name__)
+    return _adapters.twin(optimizer, _TinygradOptimizer, __name__)
 
 
 def __getattr__(name: str) -> _typing.Any:

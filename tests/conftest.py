@@ -3,12 +3,13 @@ import tempfile
 from dataclasses import replace
 from functools import cache
 
+import pyopencl as cl
 import pytest
 from hypothesis import settings
 
 import clopt
-from clopt._launch import stream, tensors
-from clopt._runtime.profile import CPU, POCL, VENDORS, Profile, profile_of
+from clopt._devices import arrays, opencl
+from clopt._devices.profile import CPU, POCL, VENDORS, Profile, profile_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,7 +30,8 @@ def pytest_report_header():
 
 @cache
 def _queue_for(profile, properties):
-    return stream.queue_with(profile, clopt.default_queue(), properties)
+    default = clopt.default_queue()
+    return cl.CommandQueue(default.context, default.device, properties)
 
 
 @pytest.fixture
@@ -50,8 +52,8 @@ def impose(monkeypatch):
             max_group=min(profile.max_group, device.max_work_group_size),
         )
         queue = _queue_for(profile, properties)
-        stream._streams.get(queue, lambda: stream.Stream(queue, profile))  # It may have left.
-        monkeypatch.setattr(tensors, "default_queue", lambda: queue)
+        opencl.device_of(queue, profile)
+        monkeypatch.setattr(arrays, "default_queue", lambda: queue)
         return queue
 
     return impose

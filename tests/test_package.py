@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import shutil
 import sys
 import zipfile
@@ -98,11 +99,16 @@ def test_the_public_interface_is_pinned():
 
 
 LAYERS = [
-    {"_errors", "_dtypes", "_checks", "_lru", "_files"},
-    {"_runtime", "schedules"},
+    {"_errors", "_dtypes", "_checks", "_lru", "_files", "_change"},
+    {"_programs", "schedules"},
+    {"_devices"},
+    {"_tensors"},
     {"_launch"},
-    {"_arrays", "_grads", "_scaler"},
-    {"_losses", "_optim"},
+    {"_ops"},
+    {"_arrays", "_grads", "_scaler", "_rules"},
+    {"_losses", "_params"},
+    {"_checkpoint"},
+    {"_optim"},
     {"_adapters", "__init__"},
     {"_tinygrad", "_mpi"},
     {"torch", "tinygrad", "mpi"},
@@ -112,19 +118,31 @@ LAYERS = [
 ]
 
 
-def test_imports_run_downward():
-    height = {name: k for k, layer in enumerate(LAYERS) for name in layer}
+def imports():
+    """Each import, as the importer's layer and the parts of the name."""
     for path in (ROOT / "clopt").rglob("*.py"):
         own = path.relative_to(ROOT / "clopt").parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            for alias in node.names:
-                package, *inner = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(
-                    "."
-                )
-                other = inner[0] if inner else "__init__"
-                assert package != "clopt" or other == own or height[other] < height[own], (
-                    path,
-                    other,
-                )
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                yield own, f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+
+
+def test_imports_run_downward():
+    height = {name: k for k, layer in enumerate(LAYERS) for name in layer}
+    for own, (package, *inner) in imports():
+        other = inner[0] if inner else "__init__"
+        assert package != "clopt" or other == own or height[other] < height[own], (own, other)
+
+
+def test_only_the_devices_know_pyopencl():
+    """The benchmark and the command use it as any user would."""
+    importers = {own for own, (package, *_) in imports() if package == "pyopencl"}
+    assert importers == {"_devices", "_bench", "_cli"}
+
+
+def test_adapters_keep_to_their_interface():
+    inner = {"_launch", "_ops", "_rules", "_params", "_checkpoint"}
+    for own, name in imports():
+        assert own not in ("torch", "_tinygrad") or not inner.intersection(name[1:2]), (own, name)
+    for path in [*ROOT.glob("clopt/torch/*.py"), *ROOT.glob("clopt/_tinygrad/*.py")]:
+        assert not re.search(r"core\._|__new__", path.read_text()), path

@@ -13,7 +13,7 @@ import clopt
 from clopt._bench import ours
 from clopt._bench.ours import Trial
 from clopt._bench.workloads import Step, Workload, gpt2
-from clopt._runtime.profile import is_cpu
+from clopt._devices.profile import is_cpu
 
 _IN_A_ROW = 5
 
@@ -76,7 +76,7 @@ class Bench:
                 return {}
             from clopt._bench import tinygrad_peer
 
-            return tinygrad_peer.trials(self._queue.device, workload)
+            return tinygrad_peer.trials(self._queue, workload)
         trials = {}
         if self._torch_device is not None:
             from clopt._bench import peers

@@ -11,11 +11,12 @@ from pyopencl.array import Array
 
 import clopt
 from clopt._bench.workloads import EARLIER_PASSES, Loss, Shapes, Step, Workload
-from clopt._launch import maps
-from clopt._launch.batch import Batch
+from clopt._devices.opencl import device_of
 from clopt._launch.plan import planned
-from clopt._launch.stream import stream_of
-from clopt._launch.tensors import describe
+from clopt._launch.run import Run
+from clopt._ops import maps
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.tensor import describe
 
 _POOL = 2**22 + 1  # Drawing every number afresh would take longer than the benchmark.
 
@@ -76,16 +77,16 @@ def _loss(queue: cl.CommandQueue, loss: Loss) -> Trial:
 
 def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
     """Large copies, by the driver and by a kernel. The faster is the ceiling."""
-    stream = stream_of(queue)
-    count = min(4 * sum(map(math.prod, shapes)), stream.profile.max_buffer // 4)
+    device = device_of(queue)
+    count = min(4 * sum(map(math.prod, shapes)), device.profile.max_buffer // 4)
     source, target = _random(queue, ((count,),) * 2, "float32", 1.0)
-    batch = Batch(stream)
-    placed = [batch.add(describe(stream, "copy", array)) for array in (source, target)]
-    plan = planned(stream, lambda new: maps.add_pairs(new, "copy", placed[1:], placed[:1]))
+    bindings = Bindings(device)
+    views = [bindings.add(describe(device, "copy", array)) for array in (source, target)]
+    plan = planned(device, lambda new: maps.add_pairs(new, "copy", views[1:], views[:1]))
     return [
         Trial(run, queue.finish, 2 * source.nbytes)
         for run in (
             lambda: cl.enqueue_copy(queue, target.data, source.data),
-            lambda: plan.run(batch, {}),
+            lambda: Run(plan, bindings, {}).make(),
         )
     ]

@@ -11,7 +11,7 @@ import torch
 
 from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step, Workload
-from clopt._runtime.profile import is_cpu
+from clopt._devices.profile import is_cpu
 
 Run = Callable[[], object]
 

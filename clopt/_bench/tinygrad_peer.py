@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import pyopencl as cl
 from tinygrad import Context, Device, Tensor, TinyJit, nn
 
 import clopt.tinygrad
 from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import Step
+from clopt._devices.opencl import Queue
 from clopt._tinygrad import drivers
 from clopt._tinygrad.internals import queue_of
 
 
-def trials(device: cl.Device, step: Step) -> dict[str, Trial]:
-    drivers.offer(device)
-    if queue_of("CL").device.name != device.name:
+def trials(queue: Queue, step: Step) -> dict[str, Trial]:
+    drivers.offer(queue)
+    if queue_of("CL").device.name != queue.device.name:
         return {}
 
     def random(scale: float) -> list[Tensor]:

@@ -11,8 +11,8 @@ import clopt
 from clopt import _checks
 from clopt._bench.measure import Bench
 from clopt._bench.workloads import suites
-from clopt._runtime.driver import guard
-from clopt._runtime.profile import is_cpu
+from clopt._devices.driver import guard
+from clopt._devices.profile import is_cpu
 
 _COLUMNS = "{:<38} {:>8} {:>8} {:>6} {:>8}  {}"
 

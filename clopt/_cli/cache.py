@@ -2,7 +2,7 @@
 
 import argparse
 
-from clopt._runtime import disk
+from clopt._programs import disk
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

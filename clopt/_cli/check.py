@@ -11,7 +11,7 @@ import pyopencl as cl
 import clopt
 from clopt._cli.devices import facts
 from clopt._cli.known_answers import FAMILIES, Pairs
-from clopt._runtime.profile import profile_of
+from clopt._devices.profile import profile_of
 
 _TOLERANCE = 1e-5
 

@@ -5,9 +5,9 @@ import argparse
 import pyopencl as cl
 
 import clopt
-from clopt._runtime import driver
-from clopt._runtime.choice import working_queue_on
-from clopt._runtime.profile import is_cpu, profile_of
+from clopt._devices import driver
+from clopt._devices.choice import working_queue_on
+from clopt._devices.profile import is_cpu, profile_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

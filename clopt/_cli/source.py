@@ -8,9 +8,9 @@ import numpy as np
 
 import clopt
 from clopt._adapters import built_in
+from clopt._devices.opencl import another_queue
+from clopt._devices.profile import VENDORS
 from clopt._dtypes import FLOATS
-from clopt._launch.stream import queue_with
-from clopt._runtime.profile import VENDORS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(
                 f"the profile {arguments.profile} has no float64; choose another dtype"
             )
-        options["queue"] = queue_with(profile, clopt.default_queue())
+        options["queue"] = another_queue(clopt.default_queue(), profile)
     print(getattr(clopt, name)([np.zeros((2, 2), arguments.dtype)], **options).source(), end="")
     return 0
 

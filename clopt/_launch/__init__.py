@@ -1,1 +1,1 @@
-"""From tensors to enqueued kernels: where memory is, how it is walked, what is replayed."""
+"""Declaring kernels, sharing tensors out among launches, and plans that replay."""

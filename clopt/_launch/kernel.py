@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
+from clopt._devices.profile import Profile, Shape
 from clopt._dtypes import C_TYPES, DType
 from clopt._errors import DeviceError
-from clopt._runtime.profile import Profile, Shape
-from clopt._runtime.render import render
-from clopt._runtime.source import Source
+from clopt._programs.render import render
+from clopt._programs.source import Source
+
+SLOT_BITS = 24  # A table holds each operand as (offset in bytes << SLOT_BITS) | slot.
 
 _LOCAL_ARRAY = re.compile(r"\blocal (\w+) \w+\[GROUP\]")
 
@@ -25,7 +27,7 @@ class Operand:
     itemsize: int = 0
     per: int = 1
     scattered: bool = False  # users' tensors, which may each be in a buffer of their own
-    strided: bool = False  # its places have dims
+    strided: bool = False  # its views have dims
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Kernel:
     # Its results owe their error to narrow storage or to exp, not to the last bit of a division
     # or to numbers below 1e-38. NVIDIA spends a third of its instructions on those.
     rough: bool = False
+    by_address: frozenset[str] = frozenset()  # operands whose slot is in the array `addresses`
 
     def flags(self, profile: Profile) -> tuple[str, ...]:
         if self.rough:
@@ -58,30 +61,38 @@ class Kernel:
         return ("-cl-fp32-correctly-rounded-divide-sqrt",) * profile.exact_divide
 
     def slots(self, profile: Profile) -> tuple[int, ...]:
-        """How many distinct buffers each operand may have in one launch."""
-        scattered = sum(operand.scattered for operand in self.operands)
-        fixed = 1 + len(self.arguments) + len(self.operands) - scattered
+        """How many buffers each operand has among the kernel's arguments."""
+        in_buffers = [o for o in self.operands if o.name not in self.by_address]
+        scattered = sum(operand.scattered for operand in in_buffers)
+        fixed = 1 + len(self.arguments) + len(in_buffers) - scattered
         if fixed + scattered > profile.max_arguments:
             raise DeviceError(
                 f"the kernel {self.name} needs {fixed + scattered} arguments, and the device "
                 f"allows {profile.max_arguments}; keep less state, or keep it in a plain format"
             )
         share = min(profile.slots, (profile.max_arguments - fixed) // max(scattered, 1))
-        return tuple(share if operand.scattered else 1 for operand in self.operands)
+        return tuple((o in in_buffers) * (share if o.scattered else 1) for o in self.operands)
 
 
 @lru_cache(512)
 def source_of(kernel: Kernel, profile: Profile) -> Source:
+    own, slots = dict(kernel.context), kernel.slots(profile)
+    ctypes = dict.fromkeys(operand.ctype for operand in kernel.operands)
     context = {
         "kernel": kernel,
-        "shape": kernel.shape,
-        "scalar": C_TYPES[kernel.arithmetic],
-        "serial": profile.serial,
         "profile": profile,
-        "slots": dict(zip(kernel.operands, kernel.slots(profile), strict=True)),
+        "shape": kernel.shape,
+        "serial": profile.serial,
+        "scalar": C_TYPES[kernel.arithmetic],
+        "doubles": "double" in (*ctypes, C_TYPES[kernel.arithmetic], own.get("verdict_type")),
+        "slots": dict(zip(kernel.operands, slots, strict=True)),
+        "most_slots": max(slots),
+        "slot_bits": SLOT_BITS,
         "c_types": C_TYPES,
+        "stored_types": {c: dtype.itemsize for dtype, c in C_TYPES.items() if c in ctypes},
+        "arguments": {argument.name for argument in kernel.arguments},
     }
-    return render(kernel.template, context | dict(kernel.context), kernel.shape.width)
+    return render(kernel.template, context | own, kernel.shape.width)
 
 
 def local_bytes(kernel: Kernel, source: Source) -> int:

@@ -1,47 +1,50 @@
 """Small results that stay on the device until someone asks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
+from clopt._devices.device import Device, Event, raw
+from clopt._devices.driver import guard
 from clopt._dtypes import DType
-from clopt._launch.stream import Stream
-from clopt._runtime.driver import guard
+
+_BYTES = 64
 
 
-class Cell:
-    """A few bytes that one call writes, and that no later call touches."""
+class Result:
+    """A few bytes that one run writes, and that no later one touches."""
 
-    def __init__(self, stream: Stream, dtype: DType) -> None:
-        self._stream, self._dtype = stream, dtype
+    def __init__(self, device: Device, dtype: DType) -> None:
+        self._device, self._dtype = device, dtype
         self._value: Any = None
-        self.written: cl.Event | None = None
-        self.buffer = stream.cell()
+        self.written: Event = None
+        try:
+            self.buffer = device.spare_buffers.pop()
+        except IndexError:
+            self.buffer = device.empty(_BYTES)
 
     def read(self) -> Any:
         if self._value is None:
             value = np.empty(1, self._dtype)
-            waits = [self.written] if self.written else None
             with guard:
-                cl.enqueue_copy(self._stream.side, value, self.buffer, wait_for=waits)
-                self._stream.check()
+                self._device.read(self.buffer, 0, raw(value), [self.written])
             self._value = value[0]
         return self._value
 
     def __del__(self) -> None:
         if hasattr(self, "buffer"):
-            self._stream.free_cells.append(self.buffer)
+            self._device.spare_buffers.append(self.buffer)
 
 
 class Scalar:
     """A number on the device. `float()` waits for it."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+    def __init__(self, result: Result, number: Callable[[Any], float] = float) -> None:
+        self._result, self._number = result, number
 
     def __float__(self) -> float:
-        return float(self._cell.read())
+        return self._number(self._result.read())
 
     def __format__(self, spec: str) -> str:
         return format(float(self), spec)

@@ -7,22 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clopt import _checks
+from clopt._devices.driver import guard
+from clopt._devices.profile import Profile, Shape
 from clopt._dtypes import FLOAT32, FLOATS, INDICES, arithmetic
-from clopt._launch import elements
-from clopt._launch.batch import Batch, Placed
-from clopt._launch.elements import Variable, partial_bytes
 from clopt._launch.kernel import Argument, Kernel, Operand
-from clopt._launch.layout import c_order
-from clopt._launch.place import Place
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._launch.stream import Stream
-from clopt._launch.tensors import AnyArray, Tensor, is_array, require_shape
-from clopt._launch.verdict import add_total
 from clopt._losses.call import LossCall, Reduction, outputs
-from clopt._runtime.driver import guard
-from clopt._runtime.profile import Profile, Shape
+from clopt._ops.elementwise import Variable, add_reducing, partial_bytes, users
+from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.layout import c_order
+from clopt._tensors.tensor import AnyArray, Tensor, is_array, require_shape
+from clopt._tensors.view import View
 
 _MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
 _VECTORS = ("targets", "weight", "upstream", "losses")
@@ -55,7 +53,7 @@ def cross_entropy(
     the result is an array. Otherwise it stays on the device until `float()` is called on it.
     "mean" divides as torch does, but gives 0 when every target is ignored.
     """
-    numbers = {
+    arguments = {
         "ignore_index": _checks.integer("ignore_index", ignore_index, -(2**63)),
         "smoothing": _checks.number("label_smoothing", label_smoothing, "[0, 1]"),
         "z_loss": _checks.number("z_loss", z_loss, _checks.NOT_NEGATIVE),
@@ -79,15 +77,15 @@ def cross_entropy(
         call.move_small("targets", "weight")
         counted = reduction == "mean" and role == "targets"
         divisor = max(math.prod(shape[:-1]), 1) if reduction == "mean" and not counted else 1
-        call.numbers |= numbers | {"divisor": divisor}
-        call.numbers["grad_scale"] /= divisor
+        call.arguments |= arguments | {"divisor": divisor}
+        call.arguments["grad_scale"] /= divisor
         flags = (("smooths", label_smoothing > 0), ("caps", bool(softcap)), ("counted", counted))
         return call.run(
             ("cross_entropy", flags),
             shape[:-1],
             lambda: _check(call),
             _place,
-            lambda plan, placed: _add(plan, placed, call, dict(flags)),
+            lambda plan, views: _fill(plan, views, call, dict(flags)),
         )
 
 
@@ -140,43 +138,42 @@ def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
     return _Teams(Shape(group, width), team, held, group // team)
 
 
-def _rows_a_launch(stream: Stream, classes: int) -> int:
-    rows = max(stream.profile.piece // classes, 1)
+def _rows_a_launch(profile: Profile, classes: int) -> int:
+    rows = max(profile.piece // classes, 1)
     return 1 << (rows.bit_length() - 1)  # A power of two, so that groups' rows divide it.
 
 
-def _place(batch: Batch, tensors: dict[str, Tensor]) -> None:
+def _place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
     classes = tensors["logits"].layout.shape[-1]
-    rows = _rows_a_launch(batch.stream, classes)
+    rows = _rows_a_launch(bindings.device.profile, classes)
     for name, tensor in tensors.items():
         piece = rows * classes if name in _MATRICES else max(rows, classes * (name == "weight"))
-        batch.add(tensor, c_order(tensor.layout.shape), piece=piece, **outputs(name))
+        bindings.add(tensor, c_order(tensor.layout.shape), piece=piece, **outputs(name))
 
 
-def _add(plan: Plan, placed: dict[str, Placed], call: LossCall, flags: dict[str, bool]) -> None:
-    logits, profile, real = placed["logits"].layout, plan.profile, call.arithmetic
+def _fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bool]) -> None:
+    logits, profile, real = views["logits"].layout, plan.profile, call.arithmetic
     classes = logits.shape[-1]
-    rows, piece = logits.size // classes, _rows_a_launch(plan.stream, classes)
-    teams = _teams(profile, classes, logits.dtype.itemsize)
-    variables = {name: elements.users(name, t, **outputs(name)) for name, t in placed.items()}
-    places = {name: tensor.place for name, tensor in placed.items()}
-    operands = {name: _operand(variable, classes) for name, variable in variables.items()}
+    piece, teams = _rows_a_launch(profile, classes), _teams(profile, classes, logits.dtype.itemsize)
+    variables = {name: users(name, view, **outputs(name)) for name, view in views.items()}
+    operands = [_operand(variable, classes) for variable in variables.values()]
+    spreads = flags["smooths"] or "probabilities" in views
     context = {
         **flags,
         **{name: variables.get(name) for name in (*_MATRICES, *_VECTORS)},
         # Where classes are not adjacent, every element has to be looked for.
         "scattered": frozenset(
             name
-            for name, (layout, place) in placed.items()
-            if place.dims and layout.strides[-1] != layout.dtype.itemsize
+            for name, view in views.items()
+            if view.dims and view.layout.strides[-1] != view.layout.dtype.itemsize
         ),
+        "spreads": spreads,
+        "keeps_exps": logits.dtype == real and not (spreads or flags["caps"]),
         "team": teams.team,
         "held": teams.held,
     }
 
-    def declare(
-        name: str, shape: Shape, chunk: int, arguments: list[Argument], reduces: bool
-    ) -> Kernel:
+    def declare(name: str, shape: Shape, chunk: int, *arguments: Argument) -> Kernel:
         chunk = min(chunk, piece)
         partials = Operand("partials", "scalar4", True, partial_bytes(real), chunk)
         return Kernel(
@@ -185,32 +182,28 @@ def _add(plan: Plan, placed: dict[str, Placed], call: LossCall, flags: dict[str,
             real,
             shape,
             chunk,
-            (*operands.values(), *[partials] * reduces),
+            (*operands, *[partials] * (call.reduction != "none")),
             ("classes",),
             (Argument("ignore_index", "long"), *arguments),
             tuple(context.items()),
             rough=True,
         )
 
-    divisor: Place | None = None
-    job = Job(rows, list(places.values()), [classes])
+    job = Job(logits.size // classes, views, {"classes": classes})
     if flags["counted"]:
-        shape = Shape(profile.group_of(profile.max_group), 4)
-        counter = declare("count_targets", shape, 8192, [], reduces=True)
-        partials = elements.add_reducing(plan, [(counter, job)], real, piece)
-        divisor = partials.place
-        if partials.count > 1:
-            (divisor,) = plan.scratch([partial_bytes(real)])
-            add_total(plan, partials, real, divisor)
-        operands["count"] = Operand("count", "scalar4")
-        job = job._replace(places=[*job.places, divisor])
+        counter = declare("count_targets", Shape(profile.group_of(profile.max_group), 4), 8192)
+        views["count"], many = partials = add_reducing(plan, [(counter, job)], real, piece)
+        if many > 1:
+            (views["count"],) = plan.scratch([partial_bytes(real)])
+            add_total(plan, partials, real, views["count"])
+        operands.append(Operand("count", "scalar4"))
+    walker = "cross_entropy_cpu" if profile.serial else "cross_entropy_gpu"
     arguments = [*call.scale_arguments, *map(Argument, ("smoothing", "z_loss", "softcap"))]
-    reduces = call.reduction != "none"
-    kernel = declare("cross_entropy", teams.shape, teams.rows, arguments, reduces)
-    if reduces:
-        call.add_total(plan, elements.add_reducing(plan, [(kernel, job)], real, piece), divisor)
-    else:
+    kernel = declare(walker, teams.shape, teams.rows, *arguments)
+    if call.reduction == "none":
         plan.add(kernel, [job], piece)
+    else:
+        call.add_total(plan, add_reducing(plan, [(kernel, job)], real, piece), views.get("count"))
 
 
 def _operand(variable: Variable, classes: int) -> Operand:

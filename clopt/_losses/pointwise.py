@@ -7,20 +7,21 @@ All take `grad=None, reduction="mean", grad_scale=1.0, scaler=None`, as `cross_e
 from typing import Any
 
 import numpy as np
-from pyopencl.array import Array
 
 from clopt import _checks
-from clopt._launch import elements
-from clopt._launch.batch import Batch, Placed
-from clopt._launch.elements import Sum
+from clopt._devices.arrays import DeviceArray
+from clopt._devices.driver import guard
 from clopt._launch.kernel import Argument
-from clopt._launch.layout import Layout, c_order, dense_strides, dims_of, layout_of
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._launch.tensors import AnyArray, Tensor
 from clopt._losses.call import LossCall, Reduction, outputs
-from clopt._runtime.driver import guard
+from clopt._ops import elementwise
+from clopt._ops.elementwise import Sum
 from clopt._scaler import LossScaler
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.layout import Layout, c_order, dense_strides, dims_of, layout_of
+from clopt._tensors.tensor import AnyArray, Tensor
+from clopt._tensors.view import View
 
 
 def mse_loss(
@@ -96,13 +97,13 @@ def bce_with_logits(
     `pos_weight` is a number, or an array that broadcasts to pred's shape, such as one for each
     class on the last axis.
     """
-    arrays, numbers = {"pred": pred, "target": target}, {}
-    if isinstance(pos_weight, Array | np.ndarray):
+    arrays, arguments = {"pred": pred, "target": target}, {}
+    if isinstance(pos_weight, DeviceArray | np.ndarray):
         arrays["pos_weight"] = pos_weight
     else:
         weight = 1 if pos_weight is None else pos_weight
-        numbers["pos_weight"] = _checks.number("pos_weight", weight, _checks.NOT_NEGATIVE)
-    return _loss("bce_with_logits", arrays, grad, reduction, grad_scale, scaler, **numbers)
+        arguments["pos_weight"] = _checks.number("pos_weight", weight, _checks.NOT_NEGATIVE)
+    return _loss("bce_with_logits", arrays, grad, reduction, grad_scale, scaler, **arguments)
 
 
 def _loss(
@@ -112,7 +113,7 @@ def _loss(
     reduction: Reduction,
     grad_scale: float | AnyArray,
     scaler: LossScaler | None,
-    **numbers: float,
+    **arguments: float,
 ) -> Any:
     def check() -> dict[str, Tensor]:
         if arrays["target"] is None:
@@ -128,49 +129,49 @@ def _loss(
                 )
         return tensors
 
-    def place(batch: Batch, tensors: dict[str, Tensor]) -> None:
+    def place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
         for role, tensor in tensors.items():
             alike = tensor.layout.shape == shape
             order = tensors["pred"].layout.order if alike else c_order(tensor.layout.shape)
-            batch.add(tensor, order, **outputs(role))
+            bindings.add(tensor, order, **outputs(role))
 
-    def add(plan: Plan, placed: dict[str, Placed]) -> None:
-        pred = placed["pred"].layout
-        placed = {role: _broadcast(tensor, pred) for role, tensor in placed.items()}
-        kernel = elements.declare(
+    def fill(plan: Plan, views: dict[str, View]) -> None:
+        pred = views["pred"].layout
+        views = {role: _broadcast(view, pred) for role, view in views.items()}
+        kernel = elementwise.declare(
             plan.profile,
             f"losses/{name}.cl.j2",
             "loss",
             call.arithmetic,
-            [elements.users(role, tensor, **outputs(role)) for role, tensor in placed.items()],
+            [elementwise.users(role, view, **outputs(role)) for role, view in views.items()],
             sums=[] if reduction == "none" else [Sum("loss", "sum")],
-            arguments=[*call.scale_arguments, *map(Argument, numbers)],
+            arguments=[*call.scale_arguments, *map(Argument, arguments)],
         )
-        work = [(kernel, Job(pred.size, [tensor.place for tensor in placed.values()]))]
+        work = [(kernel, Job(pred.size, views, {}))]
         if reduction == "none":
-            elements.add_all(plan, work)
+            elementwise.add_all(plan, work)
         else:
-            call.add_total(plan, elements.add_reducing(plan, work, call.arithmetic))
+            call.add_total(plan, elementwise.add_reducing(plan, work, call.arithmetic))
 
     with guard:
         call = LossCall(arrays, grad, reduction, grad_scale, scaler)
         call.move_small("pos_weight")
         shape = call.input.shape
         divisor = max(call.input.size, 1) if reduction == "mean" else 1
-        call.numbers |= numbers | {"divisor": divisor}
-        call.numbers["grad_scale"] /= divisor
-        return call.run(name, shape, check, place, add)
+        call.arguments |= arguments | {"divisor": divisor}
+        call.arguments["grad_scale"] /= divisor
+        return call.run(name, shape, check, place, fill)
 
 
-def _broadcast(tensor: Placed, like: Layout) -> Placed:
-    """A tensor that was placed in C order, repeated to another's shape without a copy."""
-    layout, place = tensor
+def _broadcast(view: View, like: Layout) -> View:
+    """A tensor that was added in C order, repeated to another's shape without a copy."""
+    layout = view.layout
     if layout.shape == like.shape:
-        return tensor
-    if place.span:
+        return view
+    if view.span:
         raise ValueError("pos_weight is too large for one buffer; broadcast it to pred's shape")
     packed = dense_strides(layout.shape, c_order(layout.shape), layout.dtype.itemsize)
-    own = zip(layout.shape, layout.strides if place.dims else packed, strict=True)
+    own = zip(layout.shape, layout.strides if view.dims else packed, strict=True)
     strides = (0,) * (len(like.shape) - len(layout.shape)) + tuple(s * (n > 1) for n, s in own)
     layout = layout_of(like.shape, strides, layout.dtype)
-    return Placed(layout, place._replace(dims=dims_of(layout, like.order)))
+    return view._replace(layout=layout, dims=dims_of(layout, like.order))

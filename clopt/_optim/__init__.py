@@ -1,1 +1,1 @@
-"""Optimizers: how one is declared, compiled into passes, stepped and saved."""
+"""The optimizer that users hold, and its step."""

@@ -3,46 +3,52 @@
 import array
 from collections.abc import Sequence
 
-import pyopencl as cl
+import numpy as np
 
-from clopt._launch.place import Place
-from clopt._launch.stream import Stream
-from clopt._optim.groups import Group
-from clopt._optim.members import Member
-from clopt._optim.recipe import Recipe
+from clopt._devices.device import Device
+from clopt._params.groups import Group
+from clopt._params.param import Param
+from clopt._params.progress import Progress
+from clopt._rules.tensor_rule import TensorRule
+from clopt._tensors.view import View
 
 _ALIGNMENT = 8
 
 
 class Numbers:
-    """One record for each recipe in each group."""
+    """A `Numbers` of kernels/step/uniforms.cl.j2 for each rule in each group."""
 
-    def __init__(self, stream: Stream, members: Sequence[Member]) -> None:
-        self._stream = stream
-        self._offsets: dict[tuple[int, Recipe], int] = {}
+    def __init__(self, device: Device, params: Sequence[Param]) -> None:
+        self._device = device
+        self._offsets: dict[tuple[int, int], tuple[TensorRule, int]] = {}  # by group and rule's id
         size = 0
-        for member in members:
-            if (member.group, member.recipe) not in self._offsets:
-                self._offsets[member.group, member.recipe] = size
-                size += len(member.recipe.numbers) * member.recipe.arithmetic.itemsize
+        for param in params:
+            if (key := (param.group, id(param.rule))) not in self._offsets:
+                self._offsets[key] = param.rule, size
+                size += len(param.rule.numbers) * param.rule.arithmetic.itemsize
                 size += -size % _ALIGNMENT
-        self._buffer = stream.allocate(size)
-        self._content = b""
+        self._buffer = device.zeros(size)
+        self._written: tuple[object, bytes] = (None, b"")  # for what, and the bytes
 
-    def place(self, member: Member) -> Place:
-        return Place((self._buffer,), self._offsets[member.group, member.recipe])
+    def view(self, param: Param) -> View:
+        return View((self._buffer,), self._offsets[param.group, id(param.rule)][1])
 
-    def update(self, groups: Sequence[Group], steps: int, grad_scale: float) -> None:
-        numbers = [group.numbers(steps) for group in groups]
-        for group, its_numbers in zip(groups, numbers, strict=True):
-            its_numbers["grad_factor"] = -grad_scale if group.options["maximize"] else grad_scale
-        content = bytearray()
-        for group_index, recipe in self._offsets:
-            values = map(numbers[group_index].__getitem__, recipe.numbers)
-            content += array.array(recipe.arithmetic.char, values)
-            content += bytes(-len(content) % _ALIGNMENT)
-        if content == self._content:
+    def update(self, groups: Sequence[Group], progress: Progress, grad_scale: float) -> None:
+        options = [group.options for group in groups]
+        steps = progress.steps if any(callable(each["lr"]) for each in options) else 0
+        if (wanted := (options, steps, grad_scale)) == self._written[0]:
             return
-        self._content, stream = b"", self._stream
-        stream.watch([cl.enqueue_copy(stream.queue, self._buffer, content, is_blocking=False)])
-        self._content = bytes(content)
+        numbers = [
+            group.numbers(steps) | {"grad_factor": -grad_scale if each["maximize"] else grad_scale}
+            for group, each in zip(groups, options, strict=True)
+        ]
+        content = bytearray()
+        for (group, _), (rule, _) in self._offsets.items():
+            content += array.array(
+                rule.arithmetic.char, map(numbers[group].__getitem__, rule.numbers)
+            )
+            content += bytes(-len(content) % _ALIGNMENT)
+        if content != self._written[1]:
+            self._written = None, b""
+            self._device.upload(self._buffer, 0, np.frombuffer(content, np.uint8))
+        self._written = wanted, bytes(content)

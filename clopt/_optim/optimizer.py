@@ -5,35 +5,38 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from clopt import _checks
-from clopt._errors import Error
-from clopt._launch.arena import Allocate
-from clopt._launch.tensors import AnyArray, stream_for
-from clopt._optim import file, members, restore, snapshot
-from clopt._optim.averages import averages
-from clopt._optim.declare import Declaration, Hyper, State
-from clopt._optim.engine import Engine, Stages
-from clopt._optim.groups import (
+from clopt._change import Change
+from clopt._checkpoint import file, load, matching, save
+from clopt._devices.arrays import device_for
+from clopt._devices.driver import guard
+from clopt._optim.clipping import Clipping, StepResult
+from clopt._optim.ema import averages
+from clopt._optim.step import Stepper
+from clopt._params.framework import Framework
+from clopt._params.groups import (
     COMMON,
     GLOBAL,
     Group,
     as_groups,
     checked_option,
     defaults_of,
+    rate_at,
     refuse_unknown,
 )
-from clopt._optim.judge import Judge, StepResult
-from clopt._optim.roster import Roster
-from clopt._runtime.driver import guard
+from clopt._params.params import Params
+from clopt._params.progress import Progress
+from clopt._rules.declare import Declaration, Hyper, State
+from clopt._tensors.tensor import AnyArray
 
 Rate = float | Callable[[int], float]
 Grads = Iterable[AnyArray | None] | Mapping[str, AnyArray | None]
 
 DEFAULT: Any = inspect.Parameter.empty
-_STEP, _STEP_AND_ZERO = Stages(), Stages(zero=True)
 
 
 class Optimizer:
@@ -52,10 +55,7 @@ class Optimizer:
     states: ClassVar[Mapping[str, State]] = {}
 
     _declaration: ClassVar[Declaration]
-    # An adapter sets these before __init__: to put state where its framework can see it, and
-    # when it passes only some of a model's tensors, or none.
-    _allocate: Allocate | None = None
-    _whole_model = True
+    _framework = Framework()
 
     @staticmethod
     def check(options: Mapping[str, Any]) -> None:
@@ -99,19 +99,28 @@ class Optimizer:
         groups = [Group(declaration, given, self._defaults) for given in as_groups(params)]
         seed = _checks.integer("seed", options["seed"], -(2**63), 2**64 - 1)
         missing = _checks.choice("missing_grad", options["missing_grad"], ("skip", "error"))
-        if self._whole_model:
+        if self._framework.whole_model:
             _require_sense(groups)
         self._lock = threading.RLock()
         with guard:
-            stream = stream_for((a for group in groups for a in group.arrays), options["queue"])
-            judge = Judge(
-                stream, options["max_grad_norm"], options["scaler"], options["skip_nonfinite"]
+            device = device_for((a for group in groups for a in group.arrays), options["queue"])
+            clipping = Clipping(
+                device, options["max_grad_norm"], options["scaler"], options["skip_nonfinite"]
             )
-            roster = Roster(declaration, stream, self._allocate or stream.allocate)
-            roster.add(groups)
-        self._engine = Engine(roster, judge, seed, require_grads=missing == "error")
-        if judge.scaler:
-            judge.scaler._serve(self._engine)
+            progress = Progress(seed, clipping.scaler)
+            self._params = Params(declaration, device, self._framework, progress)
+            self._params.add(groups)
+        self._stepper = Stepper(self._params, clipping, require_grads=missing == "error")
+        if clipping.scaler:
+            clipping.scaler._serve(self._stepper)
+
+    @classmethod
+    def _for_framework(cls, framework: Framework, *arguments: Any, **options: Any) -> Self:
+        """The constructor for adapters. A subclass's own `__init__` might not pass a keyword on."""
+        optimizer = cls.__new__(cls)
+        optimizer._framework = framework
+        cls.__init__(optimizer, *arguments, **options)
+        return optimizer
 
     def step(
         self, grads: Grads, *, grad_scale: float = 1.0, zero_grads: bool = False
@@ -123,57 +132,50 @@ class Optimizer:
         multiplies the gradients as they are read. `zero_grads` clears them afterwards.
         """
         grad_scale = _checks.number("grad_scale", grad_scale)
-        engine = self._engine
         with guard, self._lock:
-            self._require_training()
-            stages = _STEP_AND_ZERO if zero_grads else _STEP
-            return engine.step(engine.roster.aligned(grads), grad_scale, stages)
+            return self._stepper.step(grads, grad_scale, zero_grads)
 
     @property
     def lr(self) -> float:
         """The first group's next rate. Setting it, to a number or a schedule, sets every group."""
-        with guard, self._lock:
-            self._engine.refresh()
-            group = self._engine.roster.groups[0]
-            return group.rate(self._engine.steps if group.scheduled else 0)
+        lr = self.param_groups[0]["lr"]
+        return rate_at(self._declaration, lr, self.steps if callable(lr) else 0)
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
         lr = checked_option(self._declaration, "lr", lr)
         with self._lock:
-            for group in self.param_groups:
-                group["lr"] = lr
+            Change(partial(group.update, lr=lr) for group in self.param_groups).make()
 
     @property
     def steps(self) -> int:
         """How many steps were applied. Skipped ones do not count, so this may wait for one."""
         with guard, self._lock:
-            return self._engine.steps
+            return self._params.progress.steps
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's tensors and options. An edit to an option holds from the next step."""
-        return self._engine.roster.live
+        return self._params.live
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add `{"params": ..., **overrides}`. Its gradients follow those of the earlier groups."""
         with guard, self._lock:
-            self._engine.roster.add([Group(self._declaration, param_group, self._defaults)])
+            self._params.add([Group(self._declaration, param_group, self._defaults)])
 
     def ema(self) -> Any:
         """A copy of the weights' running average: a dict if they have names, else a list."""
         with guard, self._lock:
-            self._engine.refresh()
-            roster = self._engine.roster
-            copies = averages(roster)
-            return dict(zip(roster.names, copies, strict=True)) if roster.names else copies
+            self._params.refresh()
+            names, copies = self._params.names, averages(self._params)
+            return dict(zip(names, copies, strict=True)) if names else copies
 
     @property
     def state_nbytes(self) -> int:
         """Bytes of state on the device, residuals and the average included."""
         with guard, self._lock:
-            self._engine.refresh()
-            return members.state_nbytes(self._engine.roster.members)
+            self._params.refresh()
+            return sum(param.nbytes for param in self._params.all)
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """A snapshot in torch's layout, with NumPy values, that keeps every stored bit.
@@ -182,37 +184,33 @@ class Optimizer:
         Its loader also needs each array as a tensor, from `torch.from_numpy`.
         """
         with guard, self._lock:
-            return snapshot.state_dict(self._engine, portable)
+            return save.state_dict(self._params, portable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from clopt's or torch's state dict. On CheckpointError nothing has changed."""
         with guard, self._lock:
-            restore.load_state_dict(self._engine, state_dict)
+            self._params.follow_weights()
+            load.load(self._params, matching.match(self._params, state_dict))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state, without the weights, as one safetensors file, atomically."""
-        file.save(self.state_dict(), path)
+        file.save(self.state_dict(), path, self._params)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a file that `save` wrote. On CheckpointError nothing has changed."""
-        self.load_state_dict(file.load(path))
+        self.load_state_dict(file.load(path, self._params))
 
     def source(self) -> str:
         """The OpenCL C of a step, for gradients that are stored as their weights are."""
         with guard, self._lock:
-            return self._engine.source()
+            return self._stepper.source()
 
     def __repr__(self) -> str:
-        roster = self._engine.roster
-        device = roster.stream.queue.device.name
-        return f"<{type(self).__name__} of {len(roster.members)} tensors on {device}>"
+        params = self._params
+        return f"<{type(self).__name__} of {len(params.all)} tensors on {params.device.name}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("an optimizer cannot be pickled or copied; use state_dict() or save()")
-
-    def _require_training(self) -> None:
-        if not self._engine.training:
-            raise Error("the weights are in their form for evaluation; call train() first")
 
 
 def _require_sense(groups: list[Group]) -> None:

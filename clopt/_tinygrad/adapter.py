@@ -1,242 +1,58 @@
-"""A clopt optimizer behind tinygrad's optimizer interface."""
+"""An optimizer's state as tinygrad tensors, so that tinygrad's own checkpoints hold it."""
 
-import os
-from collections.abc import Mapping, Sequence
+import json
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
-from pyopencl.array import Array
-from tinygrad import Device, Tensor
-from tinygrad.nn import optim
+from tinygrad import Tensor
 
-from clopt._optim.groups import as_groups, named_tensors
-from clopt._optim.judge import StepResult
-from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
-from clopt._runtime.driver import guard
+from clopt._devices.borrowed import copy_buffer
+from clopt._devices.device import Buffer, Device
+from clopt._devices.opencl import Queue, clear
+from clopt._dtypes import UINT8
+from clopt._optim.adapter import Adapter, Checkpoint
 from clopt._tinygrad import internals
-from clopt._tinygrad.internals import Handle, Stub
-from clopt._tinygrad.state import StateTensors
+
+_PROGRESS_BYTES = 256
+_PROGRESS_KEYS = ("steps", "seed", "scaler", "training")  # With the rest it might not fit.
 
 
-class Adapter(optim.Optimizer):
-    """`params` is a list of tensors, a mapping such as `get_state_dict` gives, or groups."""
+class TinygradAdapter(Adapter):
+    def __init__(self, queue: Queue, device: str) -> None:
+        self._queue, self._device = queue, device
+        # Each tensor as it was made, which keeps its buffer, and the one that a load replaces.
+        self._arenas: list[tuple[Tensor, Tensor]] = []
+        self._progress: tuple[Any, Tensor] | None = None
 
-    _kind: ClassVar[type[Optimizer]]
+    def allocate(self, device: Device, nbytes: int) -> Buffer:
+        arena = Tensor.empty(nbytes, dtype="uint8", device=self._device)
+        clear(self._queue, buffer := self._array(arena).data)
+        self._arenas.append((arena, Tensor(arena.uop).is_param_(False)))
+        return buffer
 
-    def __init__(self, params: Any, lr: Rate = DEFAULT, **options: Any) -> None:
-        self.params, self.buffers = [], []
-        seen: set[int] = set()
-        groups = [
-            group | {"params": self._take(group, seen)} for group in map(dict, as_groups(params))
-        ]
-        if not self.params:
-            raise ValueError("params has no tensor that can be trained")
-        # A constant has no device.
-        devices = {param.device for param in self.params} - {None} or {Device.DEFAULT}
-        self.device = str(next(iter(devices)))
-        if len(devices) > 1 or self.device.split(":")[0] != "CL":
-            raise ValueError(
-                f"the tensors are on {', '.join(map(str, devices))}, and must all be on one "
-                "OpenCL device; run with DEV=CL"
-            )
-        with guard:
-            self._queue = internals.queue_of(self.device)
-        internals.give_buffers(self.params, self.device, check_sharing=True)
-        self._weights = internals.Arrays(self._queue, self.params)
-        self._grads = internals.Arrays(self._queue, self.params)
-        arrays = iter(self._weights.of(list(map(internals.handle_of, self.params))))
-        for group in groups:
-            names = group["params"]
-            group["params"] = (
-                {name: next(arrays) for name in names}
-                if any(names)
-                else [next(arrays) for _ in names]
-            )
-        self._state = StateTensors(self._queue, self.device)
-        self._core = self._kind.__new__(self._kind)
-        self._core._allocate = self._state.allocate
-        self._kind.__init__(self._core, groups, lr, **options)
-        self._rate = (
-            Tensor([self._core.lr], device=self.device, dtype="float32").contiguous().realize()
-        )
-        self._rate_seen: float | None = None  # until someone holds the tensor, and may assign to it
-        self._stubs: dict[tuple[Any, ...], Stub] = {}
-        self.last_step: StepResult | None = None
+    def state_tensors(self) -> dict[str, Any]:
+        self.require_whole()
+        header = json.loads(self.header())
+        text = json.dumps({key: header[key] for key in _PROGRESS_KEYS}).ljust(_PROGRESS_BYTES)
+        progress = Tensor(text.encode(), device=self._device).realize().is_param_(False)
+        self._progress = progress.uop, progress
+        return {"state": [shown for _, shown in self._arenas], "progress": progress}
 
-    def _take(self, group: Mapping[str, Any], seen: set[int]) -> list[str | None]:
-        """Sort a group's tensors into `params` and `buffers`. Returns the names of the former."""
-        names, tensors = named_tensors(group["params"])
-        kept: list[str | None] = []
-        for index, tensor in enumerate(tensors):
-            if not isinstance(tensor, Tensor):
-                raise TypeError(
-                    f"params[{index}] is a {type(tensor).__name__}, not a tinygrad Tensor"
-                )
-            if id(tensor) in seen:  # tinygrad lists a tied weight for each of its uses.
-                continue
-            seen.add(id(tensor))
-            trained = tensor.is_param and tensor.numel()
-            (self.params if trained else self.buffers).append(tensor)
-            kept += [names[index] if names else None] if trained else []
-        return kept
-
-    def step(self) -> None:
-        if internals.is_capturing():
-            super().step()  # type: ignore[no-untyped-call]
+    def follow_state(self) -> None:
+        """Take in whatever tinygrad has loaded into those tensors."""
+        loaded = [(arena, shown) for arena, shown in self._arenas if shown.uop is not arena.uop]
+        progress = None
+        if self._progress and self._progress[1].uop is not self._progress[0]:
+            internals.give_buffers([self._progress[1]], self._device)
+            progress = self.progress_in(self._array(self._progress[1]).get().tobytes())
+        if not (loaded or progress):
             return
-        # Outside TinyJit the stub is not needed, and scheduling it takes longer than the step.
-        present, grads = self._gradients()
-        pending = [t for t in (*grads, self._rate) if not internals.has_buffer(t)]
-        if pending or self.buffers:
-            Tensor.realize(*pending, *self.buffers)
-        tensors = [*self.params, *grads, self._rate]
-        self._run(present, tuple(g.dtype for g in grads), list(map(internals.handle_of, tensors)))
+        internals.give_buffers([shown for _, shown in loaded], self._device)
+        actions: list[Any] = [partial(setattr, self, "_progress", None)] if progress else []
+        for arena, shown in loaded:
+            copy = partial(copy_buffer, self._queue, self._array(arena), self._array(shown))
+            actions += [copy, partial(shown.replace, arena)]
+        self.load(Checkpoint({}, progress), actions)
 
-    def schedule_step(self) -> list[Tensor]:
-        present, grads = self._gradients()
-        key = (present, tuple(grad.dtype for grad in grads))
-        if key not in self._stubs:
-            self._stubs[key] = Stub(partial(self._run, *key))
-        read = [*grads, self._rate]
-        for param, after in zip(
-            self.params, self._stubs[key].schedule(self.params, read), strict=True
-        ):
-            param.replace(after)
-        return self.params + self.buffers
-
-    def _settle_weights(self) -> None:
-        """Loading a model puts other tensors, or views of them, in its weights' place."""
-        for index, (param, dtype) in enumerate(zip(self.params, self._weights.dtypes, strict=True)):
-            if param.dtype != dtype:
-                raise TypeError(
-                    f"params[{index}] has become {param.dtype}, from {dtype}; "
-                    "load the model before creating its optimizer"
-                )
-        internals.give_buffers(self.params, self.device)
-
-    def _gradients(self) -> tuple[tuple[int, ...], list[Tensor]]:
-        """Which weights have one, and each in a buffer of its own layout. None is ever written."""
-        self._settle_weights()
-        present, grads = [], []
-        for index, param in enumerate(self.params):
-            if (grad := param.grad) is not None:
-                if grad.shape != param.shape:
-                    raise ValueError(f"grads[{index}] has shape {grad.shape}, not {param.shape}")
-                present.append(index)
-                grads.append(grad if internals.has_buffer(grad) else grad.clone(self.device))
-        return tuple(present), grads
-
-    def _run(
-        self, present: Sequence[int], dtypes: Sequence[Any], handles: Sequence[Handle]
-    ) -> None:
-        count = len(self.params)
-        with guard:
-            self._follow(handles[:count], handles[-1])
-            grads = self._grads.of(handles[count:-1], present, dtypes)
-        self.last_step = self._core.step(grads)
-
-    def _follow(self, weights: Sequence[Handle], rate: Handle) -> None:
-        """Take up weights that were given other buffers, and a rate that was assigned."""
-        before = self._weights.arrays
-        if (arrays := self._weights.of(weights)) is not before:
-            self._core._engine.roster.move(arrays)
-        self._state.adopt(self._core._engine)
-        if self._rate_seen is not None:
-            value = float(internals.array_of(self._queue, rate, 1, np.dtype("float32")).get()[0])
-            if value != self._rate_seen:
-                for group, share in zip(self._core.param_groups, self._shares, strict=False):
-                    group["lr"] = value * share
-                self._rate_seen = value
-
-    def _current(self) -> Optimizer:
-        """The optimizer, once it has taken up whatever was loaded or assigned."""
-        self._settle_weights()
-        self._rate.realize()
-        with guard:
-            weights = list(map(internals.handle_of, self.params))
-            self._follow(weights, internals.handle_of(self._rate))
-        return self._core
-
-    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(self._current(), name)(*arguments, **options)
-
-    @property
-    def lr(self) -> Tensor:
-        """The next rate, as the tensor that tinygrad's schedulers assign to.
-
-        It is the first group's, and the others keep their proportion to it.
-
-        Once it has been asked for, each step waits to read it. Setting `lr` to a number or a
-        schedule needs no such wait.
-        """
-        if self._rate_seen is None or callable(self._core.param_groups[0]["lr"]):
-            self._show_rate()
-        return self._rate
-
-    @lr.setter
-    def lr(self, lr: Rate | Tensor) -> None:
-        if isinstance(lr, Tensor):
-            if lr is not self._rate:
-                self.lr.assign(lr.cast(self._rate.dtype).reshape(1))
-            return
-        self._core.lr = lr
-        if self._rate_seen is not None:
-            self._show_rate()
-
-    def _show_rate(self) -> None:
-        value = np.array([self._core.lr], np.float32)
-        handle = internals.handle_of(self._rate.realize())
-        internals.array_of(self._queue, handle, 1, value.dtype).set(value)
-        self._rate_seen = float(value[0])
-        engine = self._core._engine
-        rates = [group.rate(engine.steps) for group in engine.roster.groups]
-        self._shares = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
-
-    def _asdict(self) -> dict[str, Any]:
-        """What tinygrad's `get_state_dict` and `load_state_dict` find in this object."""
-        engine = self._current()._engine
-        rate = {} if callable(self.param_groups[0]["lr"]) else {"lr": self.lr}
-        with guard:
-            state = self._state.shown(engine)
-        return {"params": self.params, "buffers": self.buffers, **rate, **state}
-
-    @property
-    def steps(self) -> int:
-        return self._current().steps
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self._core.param_groups
-
-    @property
-    def state_nbytes(self) -> int:
-        return self._core.state_nbytes
-
-    def ema(self) -> Any:
-        """Copies of the weights' running averages: a dict if they have names, else a list."""
-
-        def tensor(array: Array | None) -> Tensor | None:
-            return None if array is None else Tensor(array.get(), device=self.device)
-
-        averages = self._call("ema")
-        if isinstance(averages, dict):
-            return {name: tensor(array) for name, array in averages.items()}
-        return list(map(tensor, averages))
-
-    def state_dict(self, portable: bool = False) -> Any:
-        return self._call("state_dict", portable)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._load("load_state_dict", state_dict)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._call("save", path)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        self._load("load", path)
-
-    def _load(self, method: str, saved: object) -> None:
-        self._call(method, saved)
-        if self._rate_seen is not None:
-            self._show_rate()
+    def _array(self, tensor: Tensor) -> Any:
+        return internals.array_of(self._queue, internals.handle_of(tensor), tensor.nbytes(), UINT8)

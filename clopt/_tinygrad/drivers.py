@@ -5,27 +5,26 @@ drivers from pip, and may list one without a device first.
 """
 
 import ctypes
-import sys
 from typing import Any
 
-import pyopencl as cl
 from tinygrad.runtime import ops_cl
 from tinygrad.runtime.autogen import opencl
 
-from clopt._runtime import driver
-from clopt._runtime.choice import default_queue
+from clopt._devices import driver
+from clopt._devices.borrowed import loader_library
+from clopt._devices.choice import default_queue
+from clopt._devices.opencl import Queue
 
 _api: Any = opencl
 _CLDevice: Any = ops_cl.CLDevice
 
 
-def offer(device: cl.Device) -> None:
-    """Make this tinygrad's device "CL", unless it has opened one already."""
+def offer(queue: Queue) -> None:
+    """Make this queue's device tinygrad's "CL", unless it has opened one already."""
     if _CLDevice.device_ids is None:
-        # Symbols are looked up through pyopencl's extension, so this is the loader that it uses.
-        ctypes.CDLL.__init__(_api.dll, sys.modules[cl.Device.__module__].__file__)
+        ctypes.CDLL.__init__(_api.dll, loader_library())
         _api.dll._loaded_.add(_api.dll.nm)
-        _CLDevice.device_ids = [ctypes.cast(device.int_ptr, _api.cl_device_id)]
+        _CLDevice.device_ids = [ctypes.cast(queue.device.int_ptr, _api.cl_device_id)]
 
 
 def _finds_a_device() -> bool:
@@ -46,7 +45,7 @@ def stand_by() -> None:
         if _CLDevice.device_ids is None:
             driver.platforms()  # If the two share a loader, its first call settles what it sees.
             if not _finds_a_device():
-                offer(default_queue().device)
+                offer(default_queue())
         open_device(self, *arguments)
 
     _CLDevice.__init__ = open_any_device

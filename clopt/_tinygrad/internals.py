@@ -14,13 +14,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
-from pyopencl.array import Array
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.engine.realize import capturing
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import KernelInfo, UOp
 
+from clopt._devices.arrays import DeviceArray, array_on
+from clopt._devices.borrowed import buffer_at, queue_at
+from clopt._devices.opencl import Queue, device_of
 from clopt._dtypes import BFLOAT16
 from clopt._errors import Error
 
@@ -40,7 +41,7 @@ def _address(pointer: Any) -> int:
 
 
 @cache
-def queue_of(name: str) -> cl.CommandQueue:
+def queue_of(name: str) -> Queue:
     """The queue of a tinygrad device, which from now on also runs stubs."""
     device: Any = Device[name]
     compile_kernel = device.runtime
@@ -51,7 +52,7 @@ def queue_of(name: str) -> cl.CommandQueue:
         return lambda *handles, **_: _run(program.name, handles)
 
     device.runtime = runtime
-    return cl.CommandQueue.from_int_ptr(_address(device.queue))
+    return queue_at(_address(device.queue))
 
 
 def _run(name: str, handles: Sequence[Handle]) -> None:
@@ -91,8 +92,9 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return BFLOAT16 if dtype == dtypes.bfloat16 else np.dtype(dtype.fmt or "V1")
 
 
-def array_of(queue: cl.CommandQueue, handle: Handle, shape: Any, dtype: np.dtype[Any]) -> Array:
-    return Array(queue, shape, dtype, data=cl.Buffer.from_int_ptr(_address(handle)))
+def array_of(queue: Queue, handle: Handle, shape: Any, dtype: np.dtype[Any]) -> DeviceArray:
+    array: DeviceArray = array_on(device_of(queue), buffer_at(_address(handle)), shape, dtype)
+    return array
 
 
 class Stub:
@@ -123,7 +125,7 @@ class Stub:
 class Arrays:
     """tinygrad's buffers as arrays: the same list for the same handles, so that plans replay."""
 
-    def __init__(self, queue: cl.CommandQueue, params: Sequence[Tensor]) -> None:
+    def __init__(self, queue: Queue, params: Sequence[Tensor]) -> None:
         self._queue = queue
         self._shapes = [param.shape for param in params]
         self.dtypes = [param.dtype for param in params]

@@ -8,7 +8,7 @@ import typing as _typing
 
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
-from clopt.torch._adapter import Adapter as _Adapter
+from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
 __all__ = ["adapt"]
 __all__ += _adapters.built_in()
@@ -16,7 +16,7 @@ __all__ += _adapters.built_in()
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The torch form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _Adapter, __name__, offload=False)
+    return _adapters.twin(optimizer, _TorchOptimizer, __name__, offload=False)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,54 +1,63 @@
 """Stepping CUDA tensors where they are, once they have moved into memory that OpenCL can reach."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import pyopencl as cl
 import torch
-from pyopencl.array import Array
+from torch.distributed.tensor import DTensor
 
-from clopt._launch.stream import stream_of
-from clopt._optim.judge import StepResult
-from clopt._optim.optimizer import Optimizer
+from clopt._devices.arrays import array_on
+from clopt._devices.borrowed import UnavailableError
+from clopt._devices.device import Buffer, Device
+from clopt._devices.opencl import Queue
 from clopt.torch import _views as views
+from clopt.torch._adapter import TorchAdapter
 from clopt.torch._cuda import shared_gpu
-from clopt.torch._residence import Grads, Residence
 
 
-class InPlace(Residence):
+class InPlace(TorchAdapter):
     """Each weight moves once. Each gradient has a slot, into which it moves when it is made."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], queue: cl.CommandQueue | None) -> None:
-        self._gpu = shared_gpu(weights[0].device)
-        if queue is not None and queue != self._gpu.queue:
+    def __init__(self, optimizer: Any, device: torch.device, *rest: Any) -> None:
+        self._gpu = shared_gpu(device)
+        self._slots: dict[int, tuple[torch.Tensor, int, Any]] = {}  # with its address, and array
+        self._buffers: dict[int, set[Buffer]] = {}  # of each weight and its slot
+        self._in_use: list[Buffer] = []
+        self._acquired: list[Buffer] | None = None
+        hooks: dict[int, Any] = {}
+        self._hooks = hooks
+        weakref.finalize(self, lambda: [hook.remove() for hook in hooks.values()])
+        super().__init__(optimizer, device, *rest)
+
+    def _queue(self, given: Queue | None) -> Queue:
+        if given is not None and given != self._gpu.opencl.queue:
             raise ValueError(
                 "CUDA tensors choose their own device; leave out queue, or pass offload=True"
             )
-        self.stream, self.arenas = stream_of(self._gpu.queue), {}
-        self._params = list(weights)
-        self._move([weight for weight in weights if not self._gpu.locate(weight)])
-        self._storages = [weight.untyped_storage() for weight in weights]
-        self.weights = [self._shared_array(weight) for weight in weights]
-        dtypes = [getattr(weight, "grad_dtype", None) or weight.dtype for weight in weights]
-        spaces = self._gpu.allocate(
-            [w.numel() * d.itemsize for w, d in zip(weights, dtypes, strict=True)]
-        )
-        self._slots = [
-            space.view(dtype).as_strided(weight.shape, weight.stride())
-            for space, dtype, weight in zip(spaces, dtypes, weights, strict=True)
-        ]
-        self._addresses = [slot.data_ptr() for slot in self._slots]
-        self._slot_arrays = [self._shared_array(slot) for slot in self._slots]
-        self._buffers = list({a.base_data for a in self.weights + self._slot_arrays if a.size})
-        hooks = [
-            weight.register_post_accumulate_grad_hook(partial(_settle, slot, self._gpu))
-            for weight, slot in zip(weights, self._slots, strict=True)
-            if weight.requires_grad
-        ]
-        weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+        return self._gpu.opencl.queue
+
+    def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        if any(isinstance(self.tensors[index], DTensor) for index in weights):
+            raise UnavailableError("sharded weights cannot be moved")
+        views.refuse_ties((self._label(index), self.tensors[index]) for index in self._trained)
+        self._move([weight for weight in weights.values() if not self._gpu.locate(weight)])
+        dtypes = {k: getattr(w, "grad_dtype", None) or w.dtype for k, w in weights.items()}
+        spaces = self._gpu.allocate([w.numel() * dtypes[k].itemsize for k, w in weights.items()])
+        arrays = {}
+        for (index, weight), space in zip(weights.items(), spaces, strict=True):
+            slot = space.view(dtypes[index]).as_strided(weight.shape, weight.stride())
+            arrays[index], slot_array = self._shared_array(weight), self._shared_array(slot)
+            self._slots[index] = slot, slot.data_ptr(), slot_array
+            self._buffers[index] = {a.base_data for a in (arrays[index], slot_array) if a.size}
+            if index in self._hooks:
+                self._hooks.pop(index).remove()
+            if weight.requires_grad:
+                settle = partial(_settle, slot, self._gpu)
+                self._hooks[index] = weight.register_post_accumulate_grad_hook(settle)
+        self._in_use = list(set().union(*self._buffers.values()))
+        return arrays
 
     def _move(self, weights: Sequence[torch.Tensor]) -> None:
         """Weights that share a storage, as an RNN's do, keep their places in it."""
@@ -69,33 +78,42 @@ class InPlace(Residence):
     def _shared_array(self, tensor: torch.Tensor) -> Any:
         layout = views.layout(tensor)
         buffer, offset = self._gpu.locate(tensor) or (None, 0)
-        queue = self.stream.queue
-        return Array(
-            queue, layout.shape, layout.dtype, data=buffer, offset=offset, strides=layout.strides
-        )
+        return array_on(self._opencl, buffer, layout.shape, layout.dtype, offset, layout.strides)
 
-    def allocate(self, nbytes: int) -> cl.Buffer:
+    def _gradients(self, grads: list[torch.Tensor | None]) -> list[Any]:
+        arrays: list[Any] = [None] * len(grads)
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                slot, address, arrays[index] = self._slots[index]
+                if grad.data_ptr() != address:  # It was assigned, or is another optimizer's.
+                    slot.copy_(grad)
+                    _settle(slot, self._gpu, self.tensors[index], copied=True)
+        return arrays
+
+    def allocate(self, device: Device, nbytes: int) -> Buffer:
         (arena,) = self._gpu.allocate([nbytes])
         located = self._gpu.locate(arena)
         assert located is not None
-        self.arenas[located[0]] = arena
+        self._arenas[located[0]] = arena
         return located[0]
 
-    @contextmanager
-    def turn(self, weights: bool = False) -> Iterator[None]:
-        with self._gpu.lent([*self._buffers, *self.arenas]):
-            yield
+    def lend(self) -> None:
+        """OpenCL's turn: after the work on torch's current stream, and before any that follows.
 
-    def step(self, core: Optimizer, grads: Grads, grad_scale: float) -> StepResult:
-        arrays = list(self._slot_arrays)
-        for index, (grad, address) in enumerate(zip(grads, self._addresses, strict=True)):
-            if grad is None:
-                arrays[index] = None
-            elif grad.data_ptr() != address:  # It was assigned, or is another optimizer's.
-                self._slots[index].copy_(grad)
-                _settle(self._slots[index], self._gpu, self._params[index], copied=True)
-        with self.turn():
-            return core.step(arrays, grad_scale=grad_scale)
+        The host does the waiting. CUDA can only import a semaphore, and NVIDIA's OpenCL, though
+        it lists the extension, refuses to create one that can be exported.
+        """
+        self.reclaim()
+        torch.cuda.current_stream(self._torch_device).synchronize()
+        self._gpu.opencl.enqueue("Acquire", buffers := [*self._in_use, *self._arenas])
+        self._acquired, self._lent = buffers, True
+
+    def reclaim(self) -> None:
+        if self._lent:
+            acquired, self._acquired = self._acquired, None
+            self._gpu.opencl.enqueue("Release", acquired or [])
+            self._opencl.wait()
+            self._lent = False
 
 
 def _settle(slot: torch.Tensor, gpu: Any, param: torch.Tensor, copied: bool = False) -> None:

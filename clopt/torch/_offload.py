@@ -1,17 +1,16 @@
 """Stepping tensors of any torch device, through pinned host memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-import pyopencl as cl
 import torch
 
-from clopt._optim.engine import Stages
-from clopt._optim.judge import StepResult
-from clopt._optim.optimizer import Optimizer
-from clopt._runtime.driver import guard
-from clopt.torch._residence import Grads, Residence
+from clopt._optim.adapter import Bucket
+from clopt.torch import _views as views
+from clopt.torch._adapter import TorchAdapter
 
 _BUCKETS = 8
 _LEAST_BUCKET = 2**20  # elements
@@ -57,71 +56,64 @@ def _wait(event: Any) -> None:
         event.synchronize()
 
 
-class Offload(Residence):
+class Offload(TorchAdapter):
     """While one bucket is stepped, later ones come down and earlier ones go back up."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], queue: cl.CommandQueue | None) -> None:
-        self._pairs = [(_pinned_like(weight, weight.dtype), weight.detach()) for weight in weights]
-        super().__init__([mirror for mirror, _ in self._pairs], queue)
-        self._link = _Link(weights[0].device if weights else torch.device("cpu"))
-        self._grads: dict[int, torch.Tensor] = {}
-        total = sum(weight.numel() for weight in weights)
-        # A device with memory of its own is sent all the weights at each call, so it gets one.
-        direct = self.stream.profile.uses_host_memory
-        size = max(total / _BUCKETS, _LEAST_BUCKET) if direct else total + 1
+    def __init__(self, optimizer: Any, device: torch.device, *rest: Any) -> None:
+        self._link = _Link(device)
+        self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the mirror, and itself
+        self._grads: dict[int, torch.Tensor] = {}  # mirrors
+        super().__init__(optimizer, device, *rest)
+
+    def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        views.refuse_ties((self._label(k), views.local(self.tensors[k])) for k in self._trained)
+        for index, weight in weights.items():
+            self._weights[index] = _pinned_like(weight, weight.dtype), weight.detach()
+            self._grads.pop(index, None)
+        return super()._arrays({index: self._weights[index][0] for index in weights})
+
+    def _gradients(self, grads: list[torch.Tensor | None]) -> list[Any]:
+        """Start the copies down. Weights come too, since the user may have changed them."""
+        pairs = {k: (self._mirror(k, g), g) for k, g in enumerate(grads) if g is not None}
+        # The norm needs every gradient before any update, and so may a subclass's own step.
+        first = self.takes_norm or self.overrides_step
+        arrived = self._link.fetch(pairs.values()) if first else None
+        buckets = []
+        for indices in () if self.overrides_step else self._shared_out(list(pairs)):
+            weights = [self._weights[index] for index in indices]
+            arrival = self._link.fetch(weights + [pairs[index] for index in indices if not first])
+            send = partial(self._link.send, weights)
+            buckets.append(Bucket(indices, partial(_wait, arrival), send))
+        self.buckets = buckets
+        _wait(arrived)
+        return [self._host_array(k, pairs[k][0]) if k in pairs else None for k in range(len(grads))]
+
+    def _shared_out(self, indices: Sequence[int]) -> Iterable[list[int]]:
+        sizes = [self._weights[index][0].numel() for index in indices]
+        # A device with memory of its own is sent all the weights at each run, so it gets one.
+        direct = self._opencl.profile.uses_host_memory
+        size = max(sum(sizes) / _BUCKETS, _LEAST_BUCKET) if direct else sum(sizes) + 1
         buckets: dict[int, list[int]] = {}
-        before = 0
-        for index, weight in enumerate(weights):
+        for index, before in zip(indices, accumulate(sizes, initial=0), strict=False):
             buckets.setdefault(int(before // size), []).append(index)
-            before += weight.numel()
-        self._buckets = list(buckets.values())
-
-    @contextmanager
-    def turn(self, weights: bool = False) -> Iterator[None]:
-        pairs = self._pairs if weights else []
-        _wait(self._link.fetch(pairs))
-        with super().turn():
-            yield
-        self._link.send(pairs)
-        self._link.join()
-
-    def step(self, core: Optimizer, grads: Grads, grad_scale: float) -> StepResult:
-        core._require_training()
-        engine, link = core._engine, self._link
-        pairs = {
-            k: (self._mirror(k, grad), grad) for k, grad in enumerate(grads) if grad is not None
-        }
-        arrays = {k: self._array(k, mirror) for k, (mirror, _) in pairs.items()}
-        buckets = [[k for k in bucket if k in pairs] for bucket in self._buckets]
-
-        def only(indices: Iterable[int]) -> list[Any]:
-            chosen = set(indices)
-            return [arrays[k] if k in chosen else None for k in range(len(grads))]
-
-        # The norm needs every gradient before any update. Weights come down at each step too,
-        # since the user may have changed them.
-        judged = link.fetch(pairs.values()) if engine.judge.active else None
-        arrivals = [
-            link.fetch(
-                [self._pairs[k] for k in bucket]
-                + [pairs[k] for k in bucket if not engine.judge.active]
-            )
-            for bucket in buckets
-        ]
-        try:
-            with guard, super().turn():
-                _wait(judged)
-                result = engine.step(only(pairs), grad_scale, Stages(update=False))
-                for bucket, arrival in zip(buckets, arrivals, strict=True):
-                    _wait(arrival)
-                    if bucket and not result.skipped:
-                        engine.step(only(bucket), grad_scale, Stages(judge=False))
-                        link.send(self._pairs[k] for k in bucket)
-        finally:
-            link.join()
-        return result
+        return buckets.values()
 
     def _mirror(self, index: int, grad: torch.Tensor) -> torch.Tensor:
         if index not in self._grads or self._grads[index].dtype != grad.dtype:
-            self._grads[index] = _pinned_like(self._pairs[index][1], grad.dtype)
+            self._grads[index] = _pinned_like(self._weights[index][1], grad.dtype)
         return self._grads[index]
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        weights = [self._weights[index] for index in self._trained]
+        _wait(self._link.fetch(weights))
+        send = partial(self._link.send, weights)
+        self.buckets = [Bucket(list(self._trained), lambda: None, send)]
+        try:
+            return super().call(name, *arguments, **options)
+        finally:
+            send()
+            self._link.join()
+
+    def weights_changed(self, which: Sequence[object], result: Any) -> None:
+        self._link.join()
+        super().weights_changed(which, result)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.distributed.tensor import DTensor
 
-from clopt._optim.members import Member
+from clopt._optim.adapter import Param
 
 SumAcross = Callable[[NDArray[Any]], None]
 
@@ -63,16 +63,18 @@ def _all_reduce(groups: Sequence[Any], sums: NDArray[Any]) -> None:
         sums[:] = total.cpu().numpy()
 
 
-def require_shardable(param: torch.Tensor, member: Member, optimizer: str) -> None:
-    if not (_shard_groups(param) or _flattened(param)):
-        return
-    label, recipe = member.weight.label, member.recipe
-    if any(section.reductions for section in recipe.rule.sections):
+def is_sharded(param: torch.Tensor) -> bool:
+    return bool(_shard_groups(param) or _flattened(param))
+
+
+def require_shardable(param: Param, optimizer: str) -> None:
+    label = param.weight.label
+    if any(section.reductions for section in param.rule.sections):
         raise ValueError(
             f"{label} is sharded, and {optimizer} needs sums over the whole tensor; use DDP or "
             "ZeroRedundancyOptimizer, which keep tensors whole"
         )
-    if any(kept.format.block > 1 for kept in recipe.states):
+    if any(state.format.block > 1 for state in param.rule.states):
         raise ValueError(
             f"{label} is sharded, and a sharded checkpoint cannot hold the block scales of this "
             "state_dtype; use 'bfloat16'"

@@ -4,138 +4,118 @@ torch's distributed wrappers and checkpoints read and write `state` directly. We
 or empty, a resume through them would be silently wrong.
 """
 
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+import weakref
+from collections.abc import Iterable, KeysView, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils import dlpack
 
+from clopt._devices.device import Buffer
 from clopt._errors import DeviceError
-from clopt._launch.layout import dense_strides
-from clopt._optim import entries, restore
-from clopt._optim.members import RESIDUAL, Member
-from clopt._optim.recipe import all_states
+from clopt._optim.adapter import StateArray, step_dtype
+from clopt._tensors.layout import dense_strides
+from clopt._tensors.view import View
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
-from clopt.torch._binding import Binding
 
 State = MutableMapping[torch.Tensor, Any]
+Where = tuple[StateArray, View]
 
 
-def _fingerprint(state: State) -> list[int]:
-    values = [entry.values() for entry in state.values() if isinstance(entry, dict)]
-    return list(map(id, chain(state, *values)))
+def _identities(state: State) -> list[int]:
+    entries = [entry for entry in state.values() if isinstance(entry, dict)]
+    return list(map(id, chain(state, *entries, *map(dict.values, entries))))
 
 
-class Window:
-    def __init__(self, binding: Binding) -> None:
-        self._binding, self._residence = binding, binding.residence
-        self._roster = binding.core._engine.roster
-        self._shown: list[dict[str, Any]] = [{} for _ in binding.params]
-        self._fingerprint: list[int] | None = None
-        # `.data =` and `share_memory_()` give a tensor other memory, and leave it the same object.
-        self._tensors: list[torch.Tensor] = []
-        self._addresses: list[int] = []
-        names = all_states(self._roster.declaration)
-        self._keys = {"step", RESIDUAL, *names, *(f"{name}_scale" for name in names)}
-        self._version = self._roster.version
-        self._incomplete = set(range(len(binding.params)))  # A step may yet add to these.
-
-    def adopt(self, state: State, about: Mapping[int, Any] | None = None) -> None:
-        """Take up the entries that someone replaced. If one does not fit, none is taken.
-
-        `about` has what a checkpoint says of each weight, by the weight's id.
-        """
-        addresses = list(map(torch.Tensor.data_ptr, self._tensors))
-        if _fingerprint(state) == self._fingerprint and addresses == self._addresses:
-            return
-        triples = zip(self._tensors, addresses, self._addresses, strict=True)
-        moved = {id(tensor) for tensor, now, before in triples if now != before}
-        roster, members, fitted = self._roster, list(self._roster.members), {}
-        for index, (param, shown) in enumerate(zip(self._binding.params, self._shown, strict=True)):
-            entry = {key: value for key, value in state.get(param, {}).items() if key in self._keys}
-            if entry.keys() == shown.keys() and all(
-                entry[key] is tensor and id(tensor) not in moved for key, tensor in shown.items()
-            ):
-                continue
-            member = members[index]
-            # Someone may still hold the tensors that were shown, so their memory is left alone.
-            member = replace(member, places={}) if shown else member
-            members[index], fitted[index] = restore.accept(
-                roster,
-                member,
-                roster.groups[member.group].structure,
-                {key: views.local(value) for key, value in entry.items()},
-                (about or {}).get(id(param)),
-            )
-        if fitted:
-            roster.allocate(members)
-            with self._residence.turn():
-                entries.write(roster.stream, [members[k] for k in fitted], list(fitted.values()))
-            roster.commit(members)
-        self._show(state, fitted)
-
-    def update(self, state: State, grads: Sequence[object] = (), applied: bool = True) -> None:
-        """Show the state that has come to exist, or has moved."""
-        stepped = [k for k in self._incomplete if grads[k] is not None] if grads else []
-        if stepped or self._version != self._roster.version:
-            self._show(state, stepped)
-            self._incomplete -= set(stepped if applied else ())
+class VisibleState:
+    def __init__(self, keys: set[str], arenas: Mapping[Buffer, torch.Tensor]) -> None:
+        """`keys` are those that are ours in an entry."""
+        self._keys, self._arenas = keys, arenas
+        # For each weight and key: where the state is, the tensor for it, and that one's facts.
+        self._shown: dict[int, dict[str, tuple[Where, torch.Tensor, object]]] = {}
+        self._watched: tuple[list[int], list[torch.Tensor], object] | None = None
+        self._counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
+        self.growing: set[int] = set()  # A step may yet add to these entries.
 
     @property
-    def complete(self) -> bool:
-        return not self._incomplete
+    def shown(self) -> KeysView[int]:
+        return self._shown.keys()
 
-    def _show(self, state: State, indices: Iterable[int]) -> None:
-        members = self._roster.members
-        if self._version != self._roster.version:
-            indices = self._incomplete = set(range(len(members)))
-            used = {b for m in members for _, place in m.places.values() for b in place.buffers}
-            for buffer in self._residence.arenas.keys() - used:
-                del self._residence.arenas[buffer]
-            self._version = self._roster.version
-        indices = sorted(indices)
-        with self._residence.turn():
-            counters = entries.counters(self._roster.stream, [members[k] for k in indices])
-        for index, counter in zip(indices, counters, strict=True):
-            member, param = members[index], self._binding.params[index]
-            keys = [
-                name + plane.suffix
-                for name, kept in member.states.items()
-                for plane in kept.format.planes
-                if counter["held"] >> kept.bit & 1
+    def expect(self, indices: Iterable[int]) -> None:
+        self.growing.update(indices)
+
+    def own_part(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: views.local(value) for key, value in entry.items() if key in self._keys}
+
+    def replaced(self, state: State, params: Sequence[torch.Tensor]) -> dict[int, dict[str, Any]]:
+        """The entries in which someone has added, removed, replaced or reshaped a tensor."""
+        if self._watched:
+            identities, tensors, facts = self._watched
+            if _identities(state) == identities and views.facts(tensors) == facts:
+                return {}
+        self._watched, found = None, {}
+        for index, param in enumerate(params):
+            entry, shown = state.get(param, {}), self._shown.get(index, {})
+            if entry.keys() & self._keys != shown.keys() or not all(
+                entry[key] is tensor and views.facts([views.local(tensor)]) == facts
+                for key, (_, tensor, facts) in shown.items()
+            ):
+                found[index] = self.own_part(entry)
+        if not found:
+            tensors = [
+                views.local(t) for shown in self._shown.values() for _, t, _ in shown.values()
             ]
-            keys += [RESIDUAL] if RESIDUAL in member.places and counter["step"] else []
-            shown = {key: self._view(member, key, param) for key in keys}
-            if shown or counter["step"]:
-                shown = {"step": self._view(member, "counter", param), **shown}
+            self._watched = _identities(state), tensors, views.facts(tensors)
+        return found
+
+    def show(
+        self,
+        state: State,
+        params: Sequence[torch.Tensor],
+        arrays: Mapping[int, Mapping[str, Where]],
+    ) -> None:
+        self._watched = None
+        for index, entry in arrays.items():
+            param, before, shown = params[index], self._shown.get(index, {}), {}
+            for key, where in entry.items():
+                if key in before and before[key][0] == where:
+                    shown[key] = before[key]
+                else:
+                    tensor = self._tensor(*where)
+                    visible = sharding.like(param, tensor) if where[0].per == 1 else tensor
+                    shown[key] = where, visible, views.facts([tensor])
             others = {k: v for k, v in state.get(param, {}).items() if k not in self._keys}
             if shown or others:
-                state[param] = shown | others
+                state[param] = {key: tensor for key, (_, tensor, _) in shown.items()} | others
             else:
                 state.pop(param, None)
-            self._shown[index] = shown
-        self._fingerprint = _fingerprint(state)
-        self._tensors = [tensor for shown in self._shown for tensor in shown.values()]
-        self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+            if shown:
+                self._shown[index] = shown
+            else:
+                self._shown.pop(index, None)
 
-    def _view(self, member: Member, key: str, param: torch.Tensor) -> torch.Tensor:
-        stored, place = member.places[key]
-        dtype = views.TORCH_DTYPES.get(stored.dtype, torch.int64)  # A counter starts with its step.
-        if place.span:
-            raise DeviceError(
-                f"the state of {member.weight.label} does not fit one buffer; split it"
-            )
-        if stored.nbytes:
-            memory = self._residence.arenas[place.buffers[0]][place.offset :][: stored.nbytes]
-            # A storage of its own, so that saving or sharing this tensor leaves the arena alone.
-            memory = dlpack.from_dlpack(dlpack.to_dlpack(memory))  # type: ignore[attr-defined]
-            view = memory.view(dtype).as_strided(
-                stored.shape, dense_strides(stored.shape, stored.order)
-            )
-        else:
-            device = next(iter(self._residence.arenas.values())).device
-            view = torch.empty(stored.shape, dtype=dtype, device=device)
-        return sharding.like(param, view) if stored.per == 1 else view
+    def count_on_host(self, step: Any) -> torch.Tensor:
+        """A step count as torch's optimizers want it. It stays as live as the moments beside it."""
+        count = torch.tensor(int(step), dtype=getattr(torch, step_dtype(int(step))), device="cpu")
+        if isinstance(step, torch.Tensor) and step.dtype == torch.int64:
+            self._counts.append((weakref.ref(count), step))
+        return count
+
+    def update_counts(self) -> None:
+        alive = [(count, step) for ref, step in self._counts if (count := ref()) is not None]
+        for count, step in alive:
+            count.copy_(step)
+        self._counts = [(weakref.ref(count), step) for count, step in alive]
+
+    def _tensor(self, array: StateArray, view: View) -> torch.Tensor:
+        dtype = views.TORCH_DTYPES.get(array.dtype, torch.int64)  # A counter starts with its step.
+        if view.span:
+            raise DeviceError("the state of a weight does not fit one buffer; split the weight")
+        if not array.nbytes:
+            return next(iter(self._arenas.values())).new_empty(array.shape, dtype=dtype)
+        memory = self._arenas[view.memory[0]][view.offset :][: array.nbytes]
+        # A storage of its own, so that saving or sharing this tensor leaves the arena alone.
+        memory = dlpack.from_dlpack(dlpack.to_dlpack(memory))  # type: ignore[attr-defined]
+        return memory.view(dtype).as_strided(array.shape, dense_strides(array.shape, array.order))

@@ -1,6 +1,8 @@
 """The same memory as a torch tensor and as an array, without a copy."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,21 @@ from numpy.typing import NDArray
 from torch.distributed.tensor import DTensor
 
 from clopt._dtypes import C_TYPES, FLOATS, DType
-from clopt._launch.host import memory_at
-from clopt._launch.layout import Layout, layout_of
-from clopt._launch.overlap import Occupied
-from clopt._launch.tensors import Tensor
-from clopt._optim.roster import TIED_WEIGHTS
+from clopt._optim.adapter import TIED_WEIGHTS
+from clopt._tensors.layout import Layout, layout_of
+from clopt._tensors.overlap import refuse_overlap
+from clopt._tensors.tensor import Tensor
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in C_TYPES}
 NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
+
+_ADDRESS_SPACE = memoryview((ctypes.c_char * (2**63 - 1)).from_address(1))
+_FACTS = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape"), attrgetter("dtype")
+
+
+def facts(tensors: Sequence[torch.Tensor]) -> list[list[object]]:
+    """What `.data =`, `share_memory_()` and the like change, in a tensor that stays the same."""
+    return [list(map(fact, tensors)) for fact in _FACTS]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,10 +52,10 @@ def host_array(form: Layout, address: int) -> NDArray[Any]:
     """It does not keep the tensor alive. `.numpy()` has no bfloat16, and forbids resizing."""
     if not form.size:
         return np.empty(form.shape, form.dtype)
-    return np.ndarray(form.shape, form.dtype, memory_at(address, form.high), 0, form.strides)
+    return np.ndarray(form.shape, form.dtype, _ADDRESS_SPACE, address - 1, form.strides)
 
 
-def refuse_ties(labels: Sequence[str], weights: Sequence[torch.Tensor]) -> None:
+def refuse_ties(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Weights that overlap must be found where they are: moving or staging would part them."""
-    pairs = zip(labels, weights, strict=True)
-    Occupied((Tensor(label, w, layout(w), None, w.data_ptr()) for label, w in pairs), TIED_WEIGHTS)
+    tensors = (Tensor(label, w, layout(w), None, w.data_ptr()) for label, w in weights)
+    refuse_overlap(tensors, (), TIED_WEIGHTS)

@@ -1,0 +1,1 @@
+"""Saving an optimizer, and the one way of loading it."""

@@ -1,0 +1,182 @@
+"""The one loader, for files and for all state dicts. It checks everything, and then commits."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt import _checks
+from clopt._change import Action
+from clopt._checkpoint.matching import Checkpoint, Saved, checking, field
+from clopt._dtypes import BFLOAT16, INT8, INT16
+from clopt._errors import CheckpointError
+from clopt._ops import formats
+from clopt._ops.formats import Format
+from clopt._params import state
+from clopt._params.groups import STORAGE, Group
+from clopt._params.param import RESIDUAL, Param, arrays_of
+from clopt._params.params import Params
+from clopt._params.state import Entry
+from clopt._rules.declare import Declaration
+from clopt._rules.parse import words_of
+from clopt._rules.tensor_rule import Structure, always_kept, stored_state
+from clopt._tensors.layout import Order, layout_of
+
+
+def load(
+    params: Params, saved: Checkpoint, also: Iterable[Action] = (), spare: Container[int] = ()
+) -> None:
+    """`also` joins the commit. Params in `spare` get new memory, as someone may hold the old."""
+    structures = [group.structure for group in params.groups]
+    actions: list[Action] = []
+    for k, its_saved in enumerate(saved.groups):
+        options, structures[k], lr = _options(params.groups[k], params.live[k], its_saved)
+        actions += [partial(params.groups[k].adopt, params.live[k], options, structures[k])]
+        actions += [partial(params.live[k].update, lr=lr)]
+    revised, entries = {}, {}
+    for index, entry in saved.entries.items():
+        structure = structures[params.all[index].group]
+        param = params.revised(params.all[index], params.all[index].weight, structure)
+        param = replace(param, arrays={}) if index in spare else param
+        weight = None if param.frozen else saved.weights.get(index)
+        revised[index], entries[index] = _accept(params, param, structure, entry, weight)
+    if progress := saved.progress:
+        most = max((int(entry.get("step", 0)) for entry in entries.values()), default=0)
+        steps = progress["steps"] + int(max(most - progress["most_steps"], 0))
+        actions += [partial(params.progress.restore, {**progress, "steps": steps}), params.mend]
+    params.replace(revised, entries, [*actions, *also])
+
+
+def keys_of(declaration: Declaration) -> set[str]:
+    """Of every plane that its states may have been saved with."""
+    return {
+        name + plane.suffix
+        for name, declared in declaration.all_states.items()
+        for format in formats.for_saved_state(declared.moment)
+        for plane in format.planes
+    }
+
+
+def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], Structure, Any]:
+    """Saved hyperparameters replace the optimizer's. Its storage and its schedule stay.
+
+    A scheduler that has run past its end may leave a rate below 0. That loads as an edit, which
+    only a step would refuse.
+    """
+    own = {name: live.get(name, value) for name, value in group.options.items()}
+    kept = {*STORAGE, "lr"} if callable(own["lr"]) else STORAGE
+    merged = {
+        name: value if name in kept else saved.get(name, value) for name, value in own.items()
+    }
+    with checking():
+        lr = merged["lr"] if "lr" in kept else _checks.number("lr", merged["lr"])
+        below = "lr" not in kept and lr < 0
+        return *group.checked(merged | {"lr": group.options["lr"] if below else lr}), lr
+
+
+def _accept(
+    params: Params, param: Param, structure: Structure, saved: Saved, weight: Saved | None
+) -> tuple[Param, Entry]:
+    """The param with room for this saved state, and the state in the param's formats."""
+    declaration, layout, label = params.declaration, param.weight.layout, param.weight.label
+    entry = {key: _array(label, key, value) for key, value in saved.items() if value is not None}
+    random_stream = param.random_stream
+    if weight:
+        if (shape := tuple(field(weight, "shape", Sequence))) != layout.shape:
+            raise CheckpointError(
+                f"{label} has shape {layout.shape}, but was saved with shape {shape}"
+            )
+        with checking():
+            random_stream = _checks.integer(
+                "random_stream", field(weight, "random_stream"), 0, 2**23 - 1
+            )
+    if entry:
+        entry["step"] = _step(param, entry.get("step"))
+    known = {"step", RESIDUAL}
+    if RESIDUAL in entry:
+        if (
+            entry[RESIDUAL].dtype == BFLOAT16
+        ):  # Sharded, its bits go as a type that can be gathered.
+            entry[RESIDUAL] = entry[RESIDUAL].view(INT16)
+        _require(label, entry, RESIDUAL, layout.shape, (INT8, INT16))
+        if weight and field(weight, "dtype") != layout.dtype.name:
+            del entry[RESIDUAL]  # It continues the digits of another type.
+    states, stored = dict(param.states), {}
+    for name, declared in declaration.all_states.items():
+        if name not in entry:
+            continue
+        own = stored_state(declaration, structure, name, layout.dtype)
+        format = _format(label, name, declared.moment, entry)
+        for key, array in arrays_of(own._replace(format=format), layout):
+            _require(label, entry, key, array.shape, [array.dtype])
+            known.add(key)
+        if name != "ema" or structure.averages:
+            states[name], stored[name] = own, (format, _order(label, entry[name], weight))
+    if unknown := entry.keys() - known:
+        raise CheckpointError(f"{label} has saved {unknown.pop()!r}, unknown to {declaration.name}")
+    if stored or entry.get("step"):  # Other states may have come into use since the save.
+        needed = always_kept(declaration, structure, layout.dtype, len(layout.shape) >= 2)
+        if lacking := needed - stored.keys():
+            raise CheckpointError(f"the saved state of {label} lacks {min(lacking)!r}")
+    param = replace(param, states=states, random_stream=random_stream)
+    return param, state.fit(params.device, param, entry, stored)
+
+
+def _array(label: str, key: str, value: Any) -> NDArray[Any]:
+    """A NumPy array from one, a number, or a torch tensor, without importing torch."""
+    try:
+        if not hasattr(value, "detach"):
+            return np.asarray(value)
+        tensor = value.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(
+                tensor.view(tensor.new_zeros(()).short().dtype).numpy().view(BFLOAT16)
+            )
+        return np.asarray(tensor.numpy())
+    except (RuntimeError, TypeError, ValueError) as error:  # It may be sparse, or have no memory.
+        raise CheckpointError(f"the saved {key} of {label} cannot be read: {error}") from error
+
+
+def _step(param: Param, saved: NDArray[Any] | None) -> NDArray[Any]:
+    label = param.weight.label
+    if saved is None and "step" in words_of(param.rule.sections):
+        raise CheckpointError(f"the saved state of {label} lacks 'step'")
+    step = 0 if saved is None else saved.item() if saved.size == 1 else saved  # SGD does not count.
+    if not (isinstance(step, int | float) and 0 <= step < 2**63 and step == int(step)):
+        raise CheckpointError(f"the saved step count of {label} is {step}")
+    return np.array(step, np.int64)
+
+
+def _format(label: str, name: str, moment: int | None, entry: Entry) -> Format:
+    """The declared format whose planes the entry has."""
+    for format in formats.for_saved_state(moment):
+        if format.dtype == entry[name].dtype and all(
+            name + p.suffix in entry for p in format.planes
+        ):
+            return format
+    raise CheckpointError(
+        f"{name} of {label} was saved as {entry[name].dtype}, in no format that it can have"
+    )
+
+
+def _order(label: str, first: NDArray[Any], weight: Saved | None) -> Order:
+    """The order in which blocks were counted. A state dict without a header has it in strides."""
+    if not (weight and first.shape):
+        return layout_of(first.shape, first.strides, first.dtype).order
+    order = tuple(field(weight, "order", Sequence))
+    if not all(type(axis) is int for axis in order) or sorted(order) != list(range(first.ndim)):
+        raise CheckpointError(f"the saved order of {label}, {order}, is not one of its axes")
+    return order
+
+
+def _require(
+    label: str, entry: Mapping[str, NDArray[Any]], key: str, shape: Order, dtypes: Sequence[Any]
+) -> None:
+    array = entry[key]
+    if array.shape != shape:
+        raise CheckpointError(f"{key} of {label} was saved with shape {array.shape}, not {shape}")
+    if array.dtype not in dtypes:
+        raise CheckpointError(f"{key} of {label} was saved as {array.dtype}, not {dtypes[0]}")

@@ -1,0 +1,161 @@
+"""Deciding whether a state dict is this optimizer's, and which part is whose.
+
+It may be the core's, an adapter's or torch's. Nothing in it is trusted.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from clopt import _checks
+from clopt._checkpoint.save import VERSION, header
+from clopt._errors import CheckpointError
+from clopt._params.params import Params
+from clopt._rules.declare import Declaration
+
+Saved: TypeAlias = Mapping[str, Any]
+
+# torch's state dicts do not name their optimizer, so it is known by its groups' keys.
+_TORCH_KEYS = frozenset(
+    {"alpha", "amsgrad", "beta2_decay", "betas", "centered", "d", "dampening", "eps", "etas"}
+    | {"initial_accumulator_value", "lambd", "lr_decay", "momentum", "momentum_decay"}
+    | {"nesterov", "rho", "step_sizes", "t0"}
+    | {"trust_ratio"}  # None of torch's has it, and without it LAMB would pass for RAdam.
+)
+
+
+class Checkpoint(NamedTuple):
+    """Saved state by the optimizer's own indices. What it leaves out stays as it is."""
+
+    entries: Mapping[int, Saved]
+    progress: Saved | None = None
+    groups: Sequence[Saved] = ()
+    weights: Mapping[int, Saved] = {}  # what it says of the weight that an entry was saved for
+
+
+def field(saved: object, key: str, kind: Any = object) -> Any:
+    if not (isinstance(saved, Mapping) and key in saved):
+        raise CheckpointError(f'the saved state lacks "{key}"')
+    if not isinstance(saved[key], kind):
+        raise CheckpointError(f'the saved "{key}" cannot be a {type(saved[key]).__name__}')
+    return saved[key]
+
+
+@contextmanager
+def checking() -> Iterator[None]:
+    """For the checks that arguments get too. Keep it close around them, lest it hide a bug."""
+    try:
+        yield
+    except (OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise CheckpointError(f"the saved state is not valid: {error}") from error
+
+
+def require_version(about: object) -> None:
+    version = field(about, "version")
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"the format version, {version!r}, is not one that clopt writes")
+    if version > VERSION:
+        raise CheckpointError(
+            f"the format version is {version}, newer than this clopt reads ({VERSION}); upgrade it"
+        )
+
+
+def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
+    """The checked progress of a header, which adapters keep as JSON.
+
+    `most_steps` is the greatest count that a tensor had when the header was written. If one
+    has more, another optimizer took those steps, and passed the header on unread.
+    """
+    if not isinstance(about, Mapping):
+        with checking():
+            about = json.loads(about)
+        about = {"most_steps": field(about, "steps"), "version": 1, **about}  # type: ignore[dict-item]
+    require_version(about)
+    name = params.declaration.name
+    if about.get("optimizer", name) != name:
+        raise CheckpointError(f"the state was saved by {about['optimizer']}, not by {name}")
+    scaler = field(about, "scaler")
+    with checking():
+        return {
+            "steps": _checks.integer("steps", field(about, "steps")),
+            "most_steps": _checks.number(
+                "most_steps", about.get("most_steps", math.inf), "[0, inf]"
+            ),
+            "seed": _checks.integer("seed", field(about, "seed"), -(2**63), 2**64 - 1),
+            "training": _checks.flag("training", field(about, "training")),
+            "scaler": scaler
+            and {
+                "scale": _checks.number("scale", field(scaler, "scale"), "(0, 3.4e38]"),
+                "good_steps": _checks.integer(
+                    "good_steps", field(scaler, "good_steps"), 0, 2**31 - 1
+                ),
+            },
+        }
+
+
+def match(params: Params, saved: object) -> Checkpoint:
+    states, groups = field(saved, "state", Mapping), field(saved, "param_groups", Sequence)
+    # A trip through JSON or YAML may have made strings of the keys.
+    homes = {str(key): k for k, g in enumerate(groups) for key in field(g, "params", Sequence)}
+    entries = {str(key): entry or {} for key, entry in states.items()}
+    if len(groups) != len(params.groups):
+        raise CheckpointError(
+            f"the state was saved with {len(groups)} groups, not {len(params.groups)}"
+        )
+    weights: dict[str, Saved] = {}
+    if (about := saved.get("clopt")) is not None:  # type: ignore[attr-defined]
+        field(about, "optimizer")
+        progress = progress_in(params, about)
+        weights = {str(k): each for k, each in enumerate(field(about, "weights", Sequence))}
+        names = [field(field(weights, key), "name", str | None) for key in homes]
+    else:
+        if groups and groups[0].get("clopt") is not None:
+            progress = progress_in(params, field(groups[0], "clopt", str))
+        else:  # torch keeps no count of its own, but a tensor that was never left out has it.
+            _require_same_optimizer(params.declaration, groups)
+            progress = header(params) | {"steps": 0, "most_steps": 0, "scaler": None}
+        named = [field(g, "param_names", Sequence) for g in groups if "param_names" in g]
+        names = [str(name) for group in named for name in group]
+    keys = _keys([param.name for param in params.all], list(homes), names)
+    if stray := entries.keys() - homes.keys():
+        raise CheckpointError(f"there is state for tensor {min(stray)}, which no group has")
+    found: dict[int, int] = {}
+    for param, key in zip(params.all, keys, strict=True):
+        if found.setdefault(param.group, homes[key]) != homes[key]:
+            raise CheckpointError(
+                f"{param.weight.label} was saved in another group than its neighbours"
+            )
+    return Checkpoint(
+        {k: field(entries, key, Mapping) if key in entries else {} for k, key in enumerate(keys)},
+        progress,
+        [groups[found.get(k, k)] for k in range(len(groups))],
+        {k: weights[key] for k, key in enumerate(keys) if weights},
+    )
+
+
+def _require_same_optimizer(declaration: Declaration, groups: Sequence[Saved]) -> None:
+    name = declaration.name
+    for group in groups:
+        if differing := (declaration.hyperparameters.keys() ^ group.keys()) & _TORCH_KEYS:
+            keys = ", ".join(sorted(differing))
+            raise CheckpointError(f"the state is another optimizer's than {name}: see {keys}")
+        coupled = not group.get("decoupled_weight_decay", True) and group.get("weight_decay")
+        if name == "AdamW" and coupled:
+            raise CheckpointError("the state was saved by Adam, whose decay differs from AdamW's")
+
+
+def _keys(own: Sequence[str | None], keys: list[str], names: Sequence[str | None]) -> list[str]:
+    """Each tensor's key: by name if each has its own on both sides, else by position."""
+    if len(set(names) - {None}) == len(names) == len(keys) and len(set(own) - {None}) == len(own):
+        by_name = dict(zip(names, keys, strict=True))
+        for name in own:
+            if name not in by_name:
+                raise CheckpointError(f"params[{name!r}] is not in the saved state")
+        for name in by_name.keys() - set(own):
+            raise CheckpointError(f"the saved state has {name!r}, and the optimizer has not")
+        return [by_name[name] for name in own]
+    if len(keys) != len(own):
+        raise CheckpointError(f"the state was saved for {len(keys)} tensors, not {len(own)}")
+    return keys

@@ -1,0 +1,120 @@
+"""pyopencl's arrays: whose they are, where their memory is, and the events that they carry."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, setitem
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+from pyopencl.array import Array
+
+from clopt._devices.choice import default_queue
+from clopt._devices.device import Buffer, Device, Event
+from clopt._devices.opencl import OpenCLDevice, Queue, device_of
+
+DeviceArray: TypeAlias = Array
+
+_BUFFER, _OFFSET = attrgetter("base_data"), attrgetter("offset")
+_OF_ARRAY = attrgetter("shape", "strides", "dtype", "offset", "context")
+_OF_BUFFER = attrgetter("size", "flags")
+
+
+def device_for(arrays: Iterable[object], queue: Queue | None = None) -> OpenCLDevice:
+    """Device arrays bring their queue; otherwise `queue`, or else the default one."""
+    if not isinstance(queue, cl.CommandQueue | None):
+        raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
+    context = None
+    for array in arrays:
+        if isinstance(array, Array):
+            if array.queue is None:
+                context = array.context
+                continue
+            if queue is not None and queue.context != array.context:
+                raise ValueError(
+                    "queue is in another OpenCL context than the arrays; leave it out, "
+                    "since device arrays bring their own"
+                )
+            return device_of(array.queue)
+    if queue is None:
+        queue = default_queue()
+        if context is not None and context != queue.context:
+            raise ValueError("the device arrays have no queue; give them one with with_queue()")
+    return device_of(queue)
+
+
+def array_on(
+    device: Device, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
+) -> Any:
+    """A view of the buffer. Without one, the array gets its own."""
+    assert isinstance(device, OpenCLDevice)
+    return Array(device.queue, shape, dtype, data=buffer, offset=offset, strides=strides)
+
+
+def reaches(device: Device, array: Array) -> bool:
+    return isinstance(device, OpenCLDevice) and array.context == device.context
+
+
+def locate(label: str, array: Array, low: int, high: int, writes: bool) -> tuple[Buffer, int]:
+    """The buffer and offset of an array that spans these bytes around its first element."""
+    buffer, start = array.base_data, int(array.offset)
+    if not isinstance(buffer, cl.MemoryObjectHolder):
+        raise TypeError(
+            f"{label} is in shared virtual memory (SVM), which clopt does not use; "
+            "allocate it as a buffer, as clopt.to_device does"
+        )
+    if writes and buffer.flags & cl.mem_flags.READ_ONLY:
+        raise ValueError(f"{label} is in a read-only buffer; allocate it as READ_WRITE")
+    if start + low < 0 or start + high > buffer.size:
+        raise ValueError(f"{label} reaches outside its buffer; check its offset and strides")
+    # Sub-buffers that overlap are undefined, so kernels get the parent.
+    if parent := buffer.associated_memobject:  # type: ignore[attr-defined]
+        return parent, start + buffer.offset
+    return buffer, start
+
+
+def whereabouts(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
+    """What changes when an array is given other memory."""
+    return list(map(_BUFFER, arrays)), list(map(_OFFSET, arrays))
+
+
+def likeness(arrays: Sequence[Array]) -> tuple[Any, ...] | None:
+    """All that the checks look at, but which buffers they are. None for unusual arrays."""
+    buffers = list(map(_BUFFER, arrays))
+    if not all(
+        isinstance(b, cl.MemoryObjectHolder) and not b.associated_memobject for b in buffers
+    ):  # type: ignore[attr-defined]
+        return None
+    last_use = dict(zip(buffers, range(len(buffers)), strict=True))
+    return (*map(_OF_ARRAY, arrays), *map(_OF_BUFFER, buffers), *map(last_use.get, buffers))
+
+
+class EventLists:
+    """Honours `Array.events` for the arrays of one call, thousands in a few microseconds."""
+
+    def __init__(self, arrays: Iterable[Array] = ()) -> None:
+        self.lists: list[list[Event]] = [array.events for array in arrays]
+        self._as_left: list[list[Event]] = []
+        self._untouched = False
+
+    def added(self) -> Sequence[Event]:
+        """The events that others have put there since `record`."""
+        self._untouched = self.lists == self._as_left
+        if self._untouched:
+            return ()
+        return list({id(event): event for event in chain.from_iterable(self.lists)}.values())
+
+    def record(self, done: Event) -> None:
+        """Replace each list by `done`, which follows all of it. `Array.add_event` would block."""
+        if self._untouched:
+            deque(map(setitem, self.lists, repeat(0), repeat(done)), maxlen=0)
+        else:
+            for events in self.lists:
+                events[:] = [*filter(_is_unfinished_copy, events), done]
+        self._as_left = [[done]] * len(self.lists)
+
+
+def _is_unfinished_copy(event: Event) -> bool:
+    """Dropping such an event would wait for it."""
+    complete = cl.command_execution_status.COMPLETE
+    return isinstance(event, cl.NannyEvent) and event.command_execution_status > complete

@@ -1,0 +1,127 @@
+"""Compiling each program once for a device: in memory, and on disk across processes."""
+
+import hashlib
+import os
+import platform
+import sqlite3
+import threading
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+import platformdirs
+import pyopencl as cl
+
+from clopt._devices import advice
+from clopt._errors import BuildError, DeviceError
+from clopt._files import can_be_written
+from clopt._lru import LRU
+from clopt._programs import disk
+from clopt._programs.render import render
+from clopt._programs.source import Source
+
+# One build at a time: warning filters are global, and not every compiler is thread-safe.
+_lock = threading.RLock()
+_counts: Counter[str] = Counter()
+# Bounded, because a program keeps its context alive.
+_contexts: LRU[dict[tuple[int, str, tuple[str, ...]], cl.Program]] = LRU(8)
+
+
+class CacheInfo(NamedTuple):
+    builds: int
+    disk_hits: int
+    memory_hits: int
+
+
+def cache_info() -> CacheInfo:
+    """How many programs this process compiled, read from disk, and found in memory."""
+    return CacheInfo(*(_counts[field] for field in CacheInfo._fields))
+
+
+def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
+    with _lock:
+        programs = _contexts.get(queue.context, dict)
+        key = (queue.device.int_ptr, source.text, flags)
+        if key in programs:
+            _counts["memory_hits"] += 1
+        else:
+            # Without -w, PoCL prints a count of warnings about wide vectors.
+            programs[key] = _load_or_compile(queue, source, ["-cl-std=CL1.2", "-w", *flags])
+        return programs[key]
+
+
+def kernel(built: cl.Program, name: str) -> cl.Kernel:
+    """A new kernel object, whose arguments nobody else sets."""
+    with _lock:
+        # pyopencl keeps a cache of Python glue, and raises if it cannot use that one.
+        if _user_cache_is_writable():
+            with suppress(OSError, sqlite3.Error):
+                return cl.Kernel(built, name)
+        vars(cl)["_PYOPENCL_NO_CACHE"] = True
+        return cl.Kernel(built, name)
+
+
+@cache
+def _user_cache_is_writable() -> bool:
+    return can_be_written(platformdirs.user_cache_path())
+
+
+def probe() -> Source:
+    """The smallest program: a compiler that fails on it can build nothing."""
+    return render("probe.cl.j2", {})
+
+
+def _disk_key(device: cl.Device, source: Source, options: list[str]) -> str:
+    parts = (
+        source.text,
+        options,
+        os.environ.get("PYOPENCL_BUILD_OPTIONS"),
+        device.platform.name,
+        device.platform.version,
+        device.name,
+        device.version,
+        device.driver_version,
+        platform.release(),  # Apple's driver version never changes.
+        platform.machine(),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _load_or_compile(queue: cl.CommandQueue, source: Source, options: list[str]) -> cl.Program:
+    context, device = queue.context, queue.device
+    key = _disk_key(device, source, options)
+    if binary := disk.read(key):
+        with suppress(cl.Error):  # A driver may refuse what an earlier one wrote.
+            built = _build(cl.Program(context, [device], [binary]), device, options)
+            _counts["disk_hits"] += 1
+            return built
+    try:
+        built = _build(cl.Program(context, source.text), device, options)
+    except cl.RuntimeError as error:
+        raise _explain(queue, source, options, error) from None
+    _counts["builds"] += 1
+    with suppress(cl.Error):
+        disk.write(key, built.binaries[built.devices.index(device)])
+    return built
+
+
+def _build(unbuilt: cl.Program, device: cl.Device, options: list[str]) -> cl.Program:
+    with warnings.catch_warnings():
+        # Intel's and NVIDIA's compilers write a log even when all is well.
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        # pyopencl's own binary cache is not atomic, and raises KeyError on an I/O fault.
+        unbuilt.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
+    return unbuilt
+
+
+def _explain(
+    queue: cl.CommandQueue, source: Source, options: list[str], error: cl.Error
+) -> BuildError | DeviceError:
+    name = queue.device.name
+    try:
+        _build(cl.Program(queue.context, probe().text), queue.device, options)
+    except cl.RuntimeError as broken:
+        return DeviceError(f"the driver of {name} cannot compile. {advice.remedy()}\n\n{broken}")
+    return BuildError(f"a kernel did not compile for {name}:\n{source.traced(str(error))}")

@@ -1,0 +1,149 @@
+"""Doing as little as possible for a call that resembles an earlier one.
+
+The very same arrays only enqueue. Fresh ones that are plainly alike, as most backward passes
+make, are only bound. Others are checked one by one, and only new layouts are planned.
+"""
+
+import random
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clopt._devices.arrays import DeviceArray, EventLists, likeness, whereabouts
+from clopt._devices.device import Device
+from clopt._launch.plan import Plan, planned
+from clopt._launch.result import Result
+from clopt._launch.run import Run
+from clopt._lru import LRU
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.fingerprint import Fingerprint, host_address, host_form
+from clopt._tensors.overlap import Occupied
+from clopt._tensors.view import View
+
+# What one cache may hold. A few entries are kept whatever their size, as a step in buckets needs.
+_FEW, _MOST_ENTRIES, _MOST_TENSORS, _MOST_BYTES = 16, 1024, 2**17, 64 * 2**20
+
+
+class PlanCache:
+    def __init__(
+        self, device: Device, addresses: Sequence[int] = (), occupied: Occupied | None = None
+    ) -> None:
+        """All plans may use these `addresses`. The calls' checks keep out of `occupied` memory."""
+        self._device, self._addresses = device, addresses
+        self._occupied = occupied or Occupied()
+        self._plans: dict[Hashable, Plan] = {}
+        # These two are shortcuts to a plan, and do not keep it.
+        self._same: dict[Hashable, tuple[weakref.ref[Plan], Bindings, Fingerprint, object]] = {}
+        self._alike: dict[Hashable, tuple[weakref.ref[Plan], list[int]]] = {}
+        self._random = random.Random(0)
+
+    def find(
+        self,
+        purpose: Hashable,
+        arrays: Sequence[Any],
+        gather: Callable[[Bindings], None],
+        fill: Callable[[Plan, list[View]], None],
+    ) -> tuple[Plan, Bindings]:
+        """`gather` checks the arrays, and adds those that are not None to the bindings.
+
+        `fill` gets their views, and must depend on nothing else but the purpose and the gaps.
+        """
+        identity = (purpose, *map(id, arrays))
+        same = self._same.get(identity)
+        if same and (plan := same[0]()) and same[2].matches(arrays):
+            return plan, same[1]
+        present = [array for array in arrays if array is not None]
+        form, memory = self._glance(present)
+        gaps = [array is None for array in arrays]
+        form = form and (purpose, form, *gaps)
+        alike = self._alike.get(form)
+        if alike and (plan := alike[0]()):
+            bindings = self._rebound(alike[1], present, memory)
+        else:
+            gather(bindings := Bindings(self._device, self._addresses))
+            key = (purpose, tuple(bindings.views), *gaps)
+            plan = self._plans.get(key) or self._plan(key, lambda new: fill(new, bindings.views))
+            if form and not bindings.staged:
+                index = {each: k for k, each in enumerate(memory)}
+                used = bindings.buffers + bindings.addresses[len(self._addresses) :]
+                self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
+        if not bindings.staged:
+            self._remember(identity, arrays, plan, bindings)
+        return plan, bindings
+
+    def _glance(self, arrays: list[Any]) -> tuple[Hashable, list[Any]]:
+        """What plain arrays look like, and the buffer or address of each. None for others."""
+        kinds = set(map(type, arrays))
+        if kinds == {DeviceArray} and (form := likeness(arrays)):
+            buffers = whereabouts(arrays)[0]
+            if self._occupied.buffers.keys().isdisjoint(buffers):
+                return form, buffers
+        if kinds == {np.ndarray}:
+            addresses = list(map(host_address, arrays))
+            if self._occupied.has_room(addresses, [array.nbytes for array in arrays]):
+                return tuple(map(host_form, arrays)), addresses
+        return None, []
+
+    def _rebound(self, sources: list[int], arrays: list[Any], memory: list[Any]) -> Bindings:
+        bindings, used = Bindings(self._device, self._addresses), map(memory.__getitem__, sources)
+        if isinstance(arrays[0], np.ndarray):
+            bindings.addresses += used
+        else:
+            bindings.buffers, bindings.events = list(used), EventLists(arrays)
+        return bindings
+
+    def _plan(self, key: Hashable, fill: Callable[[Plan], None]) -> Plan:
+        plan = planned(self._device, fill)
+        while len(self._plans) > _FEW and sum(p.nbytes for p in self._plans.values()) > _MOST_BYTES:
+            self._drop_one(self._plans)
+        self._keep(self._plans, key, plan)
+        return plan
+
+    def _remember(
+        self, identity: Hashable, arrays: Sequence[Any], plan: Plan, bindings: Bindings
+    ) -> None:
+        """Keep the call until one of its arrays dies: that frees memory, and an id for reuse."""
+        owner = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if cache := owner():
+                cache._same.pop(identity, None)
+
+        try:
+            watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
+        except TypeError:  # A NumPy scalar cannot be watched.
+            return
+        self._keep(
+            self._same, identity, (weakref.ref(plan), bindings, Fingerprint(arrays), watchers)
+        )
+
+    def _keep(self, entries: dict[Hashable, Any], key: Any, value: object) -> None:
+        """A key has about one item for each tensor."""
+        if len(entries) >= min(max(_MOST_TENSORS // len(key), _FEW), _MOST_ENTRIES):
+            self._drop_one(entries)
+        entries[key] = value
+
+    def _drop_one(self, entries: dict[Hashable, Any]) -> None:
+        """At random. By age, calls that take turns would all miss once they were one too many."""
+        entries.pop(self._random.choice(list(entries)), None)
+
+
+_shared: LRU[tuple[PlanCache, Any]] = LRU(16)
+
+
+def run_shared(
+    device: Device,
+    purpose: Hashable,
+    arrays: Sequence[Any],
+    gather: Callable[[Bindings], None],
+    fill: Callable[[Plan, list[View]], None],
+    arguments: Mapping[str, Any],
+    *beside: Bindings,
+) -> Result | None:
+    """For the functions, which have no object of their own to keep plans in."""
+    plans, lock = _shared.get(device, lambda: (PlanCache(device), threading.RLock()))
+    with lock:  # Kernels are not thread-safe.
+        return Run(*plans.find(purpose, arrays, gather, fill), arguments, *beside).make()

@@ -1,0 +1,74 @@
+"""One run of a plan, which can be taken up again wherever Ctrl-C left it."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from clopt._change import Change
+from clopt._devices.device import Event
+from clopt._launch.plan import Plan
+from clopt._launch.result import Result
+from clopt._tensors.bindings import Bindings
+
+
+class Run:
+    """Making one changes nothing. Its `actions` do, as part of a `Change`.
+
+    The bindings `beside` the first are in the plan already. It waits only for host arrays.
+    """
+
+    def __init__(
+        self, plan: Plan, bindings: Bindings, arguments: Mapping[str, Any], *beside: Bindings
+    ) -> None:
+        self._plan, self._bindings = plan, (bindings, *beside)
+        plan.device.check()
+        self.result = None if plan.result is None else Result(plan.device, plan.result)
+        if self.result:
+            arguments = {**arguments, "result": self.result.buffer}
+        plan.bind(bindings, arguments)
+        self._staged = [staging for each in self._bindings for staging in each.staged]
+        self._on_host = any([self._staged, *[each.addresses for each in self._bindings]])
+        self._events: list[Event] = []
+
+    def actions(self) -> list[Any]:
+        return [self._send, self._enqueue, self._end]
+
+    def started(self) -> bool:
+        return len(self._events) > self._plan.harmless
+
+    def make(self) -> Result | None:
+        """For a run that is the whole of a change."""
+        Change(self.actions(), self.started).make()
+        return self.result
+
+    def _send(self) -> None:
+        device = self._plan.device
+        device.follow([event for each in self._bindings for event in each.events.added()])
+        if self._staged:
+            for staging in self._staged:
+                staging.send()
+            device.follow(())
+
+    def _enqueue(self) -> None:
+        events = self._events
+        try:
+            # No bytecode runs between a command and the note that it is enqueued.
+            events.extend(map(operator.call, self._plan.commands[len(events) :]))
+        except BaseException:
+            if self._on_host:  # Kernels must be done with memory before its owner can free it.
+                self._plan.device.wait()
+            raise
+
+    def _end(self) -> None:
+        device, done = self._plan.device, self._events[-1]
+        device.submit(self._events)
+        if self.result:
+            self.result.written = done
+        for each in self._bindings:
+            each.events.record(done)
+        if self._on_host:
+            for staging in self._staged:
+                staging.fetch()
+            device.wait()
+            for staging in self._staged:
+                staging.unpack()

@@ -1,0 +1,45 @@
+"""Changing the storage format of values on the host, through the formats' own kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt._devices.device import Device
+from clopt._dtypes import C_TYPES, arithmetic
+from clopt._launch.plan import Plan, planned
+from clopt._launch.planner import Job
+from clopt._launch.run import Run
+from clopt._ops.elementwise import Variable, declare
+from clopt._ops.formats import Format
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.tensor import describe
+
+
+def convert(
+    device: Device, planes: Sequence[NDArray[Any]], source: Format, target: Format, seed: int = 0
+) -> list[NDArray[Any]]:
+    """The planes of the same values in another format. All planes are flat."""
+    count, real = planes[0].size, arithmetic(source.dtype, target.dtype)
+    results = [np.empty(-(-count // plane.per), plane.dtype) for plane in target.planes]
+    variables = Variable("source", source), Variable("target", target, reads=False, writes=True)
+    bindings, views = Bindings(device), {}
+    for variable, arrays in zip(variables, (planes, results), strict=True):
+        for operand, array in zip(variable.operands, arrays, strict=True):
+            views[operand.name] = bindings.add(
+                describe(device, "state", array, dtypes=C_TYPES),
+                reads=variable.reads,
+                writes=variable.writes,
+                piece=device.profile.piece // operand.per,
+            )
+
+    def fill(plan: Plan) -> None:
+        fields = {"random_stream": seed}
+        kernel = declare(
+            plan.profile, "grads/copy.cl.j2", "copy", real, variables, fields=[*fields]
+        )
+        plan.add(kernel, [Job(count, views, fields)])
+
+    Run(planned(device, fill), bindings, {}).make()
+    return results

@@ -1,0 +1,72 @@
+"""Storage formats: how a value that kernels compute on is kept in memory.
+
+Each is a declaration here and a template in kernels/storage. None knows any optimizer.
+"""
+
+from dataclasses import dataclass
+
+from clopt._dtypes import BFLOAT16, FLOAT16, FLOATS, INT8, INT16, UINT8, DType
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One array of a stored value. Checkpoints call it by the value's name and this suffix."""
+
+    dtype: DType
+    suffix: str = ""
+    per: int = 1  # consecutive elements, in the weight's memory order, for each entry
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # in checkpoints
+    template: str
+    planes: tuple[Plane, ...]
+    random: bool = False  # it stores by stochastic rounding
+    unsigned: bool = False  # it holds a square, which is never negative
+
+    @property
+    def dtype(self) -> DType:
+        return self.planes[0].dtype
+
+    @property
+    def block(self) -> int:
+        """How many elements have to be stored together."""
+        return max(plane.per for plane in self.planes)
+
+
+def plain(dtype: DType) -> Format:
+    return Format(dtype.name, "plain", (Plane(dtype),))
+
+
+def stochastic(dtype: DType) -> Format:
+    return Format(dtype.name, "stochastic", (Plane(dtype),), random=True)
+
+
+def for_weight(dtype: DType, master_bits: int, stochastic_rounding: bool) -> Format:
+    if dtype.itemsize == 2 and master_bits > 16:
+        residual = Plane(INT16 if master_bits == 32 else INT8, "_residual")
+        return Format(dtype.name, "split", (Plane(dtype), residual), random=master_bits < 32)
+    return stochastic(dtype) if dtype.itemsize == 2 and stochastic_rounding else plain(dtype)
+
+
+_SCALE = Plane(BFLOAT16, "_scale", per=32)
+
+# For each state_dtype, the formats of a first and of a second moment.
+MOMENTS = {
+    "bfloat16": (stochastic(BFLOAT16), stochastic(BFLOAT16)),
+    "float16": (
+        Format("float16", "float16", (Plane(FLOAT16), _SCALE), random=True),
+        Format("float16", "float16", (Plane(FLOAT16), _SCALE), random=True, unsigned=True),
+    ),
+    "int8": (
+        Format("int8", "int8", (Plane(INT8), _SCALE), random=True),
+        Format("uint8", "int8", (Plane(UINT8), _SCALE), random=True, unsigned=True),
+    ),
+}
+
+
+def for_saved_state(moment: int | None) -> list[Format]:
+    """Every format in which such a state may have been saved, those with more planes first."""
+    narrow = [pair[moment - 1] for pair in MOMENTS.values()] if moment else []
+    return sorted([*narrow, *map(plain, FLOATS)], key=lambda format: -len(format.planes))

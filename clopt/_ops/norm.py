@@ -1,0 +1,101 @@
+"""The gradients' global norm, and the verdict that follows from it. Nothing here waits."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from clopt._devices.profile import Profile, Shape
+from clopt._dtypes import C_TYPES, DType
+from clopt._launch.kernel import Argument, Kernel, Operand
+from clopt._launch.plan import Plan
+from clopt._launch.planner import Job
+from clopt._ops import elementwise
+from clopt._ops.elementwise import Sum, SumKind, Variable, users
+from clopt._tensors.view import View
+
+VERDICT_BYTES = 48
+
+
+def norm_in(verdict: Any) -> float:
+    return float(verdict["norm"]) * float(verdict["unit"])
+
+
+@lru_cache(256)
+def _norm_kernel(profile: Profile, arithmetic: DType, g: Variable, kind: SumKind) -> Kernel:
+    sums = [Sum("magnitude", kind)]
+    return elementwise.declare(profile, "grads/norm.cl.j2", "norm", arithmetic, [g], sums=sums)
+
+
+def add_norm(
+    plan: Plan, grads: Iterable[View], arithmetic: DType, kind: SumKind
+) -> tuple[View, int]:
+    """Returns the partial results, and their count."""
+    work = [
+        (
+            _norm_kernel(plan.profile, arithmetic, users("g", grad), kind),
+            Job(grad.layout.size, {"g": grad}, {}),
+        )
+        for grad in grads
+    ]
+    return elementwise.add_reducing(plan, work, arithmetic)
+
+
+def add_total(
+    plan: Plan,
+    partials: tuple[View, int],
+    arithmetic: DType,
+    into: View,
+    *,
+    template: str = "total.cl.j2",
+    kind: SumKind = "sum",
+    arguments: tuple[Argument, ...] = (),
+    **context: object,
+) -> None:
+    """Combine partial results in one work-group. The template says what becomes of the total."""
+    kernel = Kernel(
+        template,
+        "total",
+        arithmetic,
+        Shape(plan.profile.group_of(plan.profile.max_group), 4),
+        1,
+        (Operand("partials", "scalar4"), Operand("into", "scalar4", writes=True)),
+        ("partials_count",),
+        arguments,
+        (("kind", kind), *context.items()),
+    )
+    views, fields = {"partials": partials[0], "into": into}, {"partials_count": partials[1]}
+    plan.add(kernel, [Job(1, views, fields)])
+
+
+def add_verdict(
+    plan: Plan,
+    partials: tuple[View, int],
+    arithmetic: DType,
+    verdict: View,
+    *,
+    kind: SumKind = "norm",
+    skips: bool = True,
+    scales: bool = False,
+) -> None:
+    """Write the `Verdict` of kernels/lib/verdict.cl.j2 for later kernels, and as the result."""
+    arguments = [Argument("result", "Verdict", buffer=True)]
+    arguments += [Argument("grad_scale"), Argument("max_norm")]
+    if scales:
+        arguments += [Argument("scaler", "Scaler", True), Argument("growth_interval", "long")]
+        arguments += map(Argument, ("growth_factor", "backoff_factor", "min_scale", "max_scale"))
+    add_total(
+        plan,
+        partials,
+        arithmetic,
+        verdict,
+        template="grads/verdict.cl.j2",
+        kind=kind,
+        arguments=tuple(arguments),
+        verdict_type=C_TYPES[arithmetic],
+        skips=skips,
+        scales=scales,
+    )
+    floats = [(name, arithmetic) for name in ("norm", "unit", "rescale", "factor")]
+    plan.result = np.dtype([("skipped", np.int64), ("skips", np.int64), *floats])

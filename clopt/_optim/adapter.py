@@ -1,0 +1,110 @@
+"""All that a framework's adapter may know of an optimizer, beyond what any user does."""
+
+import json
+import weakref
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from clopt._change import Action
+from clopt._checkpoint import load, matching, save
+from clopt._checkpoint.matching import Checkpoint
+from clopt._checkpoint.save import saved_rate, step_dtype
+from clopt._optim.optimizer import Optimizer
+from clopt._params import state
+from clopt._params.framework import Bucket, Framework
+from clopt._params.groups import (
+    GLOBAL,
+    STORAGE,
+    as_groups,
+    defaults_of,
+    named_tensors,
+    refuse_unknown,
+)
+from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
+from clopt._params.params import TIED_WEIGHTS
+from clopt._tensors.view import View
+
+__all__ = [
+    "FROZEN",
+    "GLOBAL",
+    "STORAGE",
+    "TIED_WEIGHTS",
+    "Adapter",
+    "Bucket",
+    "Checkpoint",
+    "Param",
+    "StateArray",
+    "as_groups",
+    "defaults_of",
+    "named_tensors",
+    "refuse_unknown",
+    "saved_rate",
+    "step_dtype",
+]
+
+
+class Adapter(Framework):
+    """A subclass answers as a `Framework`, and may call these. `core` is its optimizer."""
+
+    watches_weights = True
+
+    def create(self, kind: type[Optimizer], *arguments: Any, **options: Any) -> None:
+        # In a cycle, the state would outlive the optimizer until the next collection.
+        self.core = kind._for_framework(weakref.proxy(self), *arguments, **options)
+        self._params = self.core._params
+
+    @property
+    def takes_norm(self) -> bool:
+        return self.core._stepper.clipping.active
+
+    @property
+    def overrides_step(self) -> bool:
+        return type(self.core).step is not Optimizer.step
+
+    def add_group(self, group: Mapping[str, Any]) -> None:
+        Optimizer.add_param_group(self.core, group)
+
+    def set_weights(self, arrays: Mapping[int, Any]) -> None:
+        """Hand over weights that have moved, changed, or were `FROZEN`."""
+        self._params.set_weights(arrays)
+
+    def check_options(self) -> None:
+        """Take up the edits of `core.param_groups` now, and not at the next step."""
+        self._params.refresh()
+
+    def require_whole(self) -> None:
+        self._params.require_whole()
+
+    def state_keys(self) -> set[str]:
+        """All that an entry of a checkpoint may have."""
+        return {"step", RESIDUAL, *load.keys_of(self._params.declaration)}
+
+    def state_arrays(self, indices: Sequence[int]) -> list[dict[str, tuple[StateArray, View]]]:
+        """Where these weights have state that holds a value. "step" starts with an int64."""
+        params = [self._params.all[index] for index in indices]
+        with self._params.reading():
+            held = state.held(self._params.device, params)
+        return [
+            {"step": p.arrays["counter"], **{k: p.arrays[k] for k in keys}} if step or keys else {}
+            for p, (step, keys) in zip(params, held, strict=True)
+        ]
+
+    def state_buffers(self) -> set[Any]:
+        views = (view for param in self._params.all for _, view in param.arrays.values())
+        return {buffer for view in views for buffer in view.memory}
+
+    def header(self) -> str:
+        """The state that belongs to no tensor, as JSON."""
+        return json.dumps(save.header(self._params))
+
+    def progress_in(self, header: str | bytes) -> dict[str, Any]:
+        return matching.progress_in(self._params, header)
+
+    def match(self, state_dict: object) -> Checkpoint:
+        return matching.match(self._params, state_dict)
+
+    def load(
+        self, saved: Checkpoint, also: Iterable[Action] = (), spare: Container[int] = ()
+    ) -> None:
+        """`also` takes place with it or not at all. Weights in `spare` get new memory for state."""
+        load.load(self._params, saved, also, spare)

@@ -1,0 +1,91 @@
+"""The part of a step that looks at all gradients first: unscaling, clipping and skipping."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt import _checks
+from clopt._devices.device import Device, Event
+from clopt._dtypes import DType
+from clopt._launch.plan import Plan
+from clopt._launch.result import Result
+from clopt._ops import norm
+from clopt._ops.elementwise import partial_bytes
+from clopt._scaler import LossScaler, checked_scaler
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.view import View
+
+SumAcross = Callable[[NDArray[Any]], None]
+
+
+class StepResult:
+    """What one step found. It keeps its own values, and reading them waits for that step."""
+
+    def __init__(self, verdict: Result | None, skipped: bool = False) -> None:
+        self._verdict, self._skipped = verdict, skipped
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the step was left out because a gradient was inf or NaN."""
+        return self._skipped if self._verdict is None else bool(self._verdict.read()["skipped"])
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The global L2 norm after scaling and before clipping. None if the step took none."""
+        return None if self._verdict is None else norm.norm_in(self._verdict.read())
+
+    def __repr__(self) -> str:
+        return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm})"
+
+
+class Clipping:
+    def __init__(
+        self,
+        device: Device,
+        max_grad_norm: float | None,
+        scaler: LossScaler | None,
+        skip_nonfinite: bool | None,
+    ) -> None:
+        self.scaler = checked_scaler(scaler)
+        self.arguments: dict[str, Any] = {"max_norm": math.inf}
+        if max_grad_norm is not None:
+            limit = _checks.number("max_grad_norm", max_grad_norm, _checks.LIMIT)
+            self.arguments["max_norm"] = limit
+        needed = max_grad_norm is not None or scaler is not None
+        self.skips = (
+            needed if skip_nonfinite is None else _checks.flag("skip_nonfinite", skip_nonfinite)
+        )
+        self.active = needed or self.skips
+        self.verdict = View((device.zeros(norm.VERDICT_BYTES),))
+        self.bindings: tuple[Bindings, ...] = ()
+        if scaler is not None:
+            scaler._require_free()
+            array, bindings = scaler._place(device)
+            self.arguments |= {"scaler": array.base_data, **scaler._settings}
+            self.bindings = (bindings,)
+
+    def add(
+        self, plan: Plan, grads: Iterable[View], arithmetic: DType, sum_across: SumAcross | None
+    ) -> None:
+        partials = norm.add_norm(plan, grads, arithmetic, "norm")
+        if sum_across:
+            (total,) = plan.scratch([partial_bytes(arithmetic)])
+            norm.add_total(plan, partials, arithmetic, total)
+            plan.commands.append(partial(_exchange, plan.device, total, arithmetic, sum_across))
+            partials = total, 1
+        plan.harmless = len(plan.commands)
+        scales = self.scaler is not None
+        norm.add_verdict(plan, partials, arithmetic, self.verdict, skips=self.skips, scales=scales)
+
+
+def _exchange(device: Device, total: View, arithmetic: DType, sum_across: SumAcross) -> Event:
+    (part,) = total.parts(sums := np.empty(4, arithmetic))
+    device.download(*part)
+    device.wait()
+    sum_across(sums)
+    device.write(*part)
+    return device.marker()()

@@ -1,0 +1,198 @@
+"""The step: from a list of gradients to enqueued kernels.
+
+It begins with all that can fail, and plans each bucket. The buckets then run, and the step is
+counted, as one change.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from clopt._change import Action
+from clopt._dtypes import C_TYPES, arithmetic
+from clopt._errors import Error
+from clopt._launch.cache import PlanCache
+from clopt._launch.plan import Plan, planned
+from clopt._launch.planner import Job
+from clopt._launch.run import Run
+from clopt._ops import maps
+from clopt._ops.elementwise import Variable, users
+from clopt._optim.clipping import Clipping, StepResult
+from clopt._optim.numbers import Numbers
+from clopt._params.param import Param
+from clopt._params.params import Params
+from clopt._rules.axes import LINES, MOST_ELEMENTS
+from clopt._rules.lower import lower
+from clopt._rules.tensor_rule import TensorRule, sections_of
+from clopt._tensors.bindings import Bindings
+from clopt._tensors.tensor import describe, require_shape
+from clopt._tensors.view import View
+
+
+class _Parts(NamedTuple):
+    """Of a step, those that one plan does."""
+
+    clips: bool = True
+    updates: bool = True
+    zeroes: bool = False
+
+
+_WHOLE, _NO_RESULT = (_Parts(), _Parts(zeroes=True)), StepResult(None)
+
+
+class Stepper:
+    def __init__(self, params: Params, clipping: Clipping, require_grads: bool) -> None:
+        self.clipping, self._params, self._require_grads = clipping, params, require_grads
+        self._version = -1
+
+    def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
+        params, progress = self._params, self._params.progress
+        self._catch_up()
+        if not progress.training:
+            raise Error("the weights are in their form for evaluation; call train() first")
+        grads, buckets = params.in_order(grads), params.framework.buckets
+        if len(buckets) <= 1:
+            runs = [self._run(grads, _WHOLE[bool(zero_grads)], grad_scale)]
+            actions = self._around(runs[0])
+        else:
+            runs = [self._run(grads, _Parts(updates=False), grad_scale)]
+            actions = runs[0].actions()
+            for indices, before, after in buckets:
+                own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
+                runs.append(self._run(own, _Parts(False, True, zero_grads), grad_scale))
+                actions += [before, *runs[-1].actions(), after]
+        self._numbers.update(params.groups, progress, 1.0 if self.clipping.active else grad_scale)
+        verdict = runs[0].result
+        result = StepResult(verdict) if verdict else _NO_RESULT
+        count = progress.count[0] + 1, verdict if self.clipping.skips else None
+        actions.append(partial(setattr, progress, "count", count))
+        notice = partial(params.framework.weights_changed, grads, result)
+        params.commit(actions, notice, runs[0].started)
+        return result
+
+    def change_mode(self, training: bool, template: str) -> None:
+        """Change every weight by a rule that has no gradient and takes no step."""
+        params = self._params
+        self._catch_up()
+        if params.progress.training == training:
+            return
+        structure = params.groups[0].structure._replace(averages=False)
+
+        def rule_of(param: Param) -> TensorRule:
+            sections = sections_of(template, structure, param.weight.layout.dtype, matrix=False)
+            return replace(param.rule, sections=sections)
+
+        everyone = dict.fromkeys(k for k, param in enumerate(params.all) if not param.frozen)
+        seed = (
+            ~params.progress.seed
+        )  # Another, lest the weights round as they did in the last step.
+        plan = planned(params.device, lambda new: self._add_updates(new, everyone, seed, rule_of))
+        self._numbers.update(params.groups, params.progress, 1.0)
+        run = Run(plan, self._weights, {})
+        actions = [*self._around(run), partial(setattr, params.progress, "training", training)]
+        notice = partial(params.framework.weights_changed, params.all, None)
+        params.commit(actions, notice, run.started)
+
+    def source(self) -> str:
+        """The kernels of a step whose gradients are stored as the weights are."""
+        self._catch_up()
+        grads = {
+            k: view for k, view in enumerate(self._weights.views) if not self._params.all[k].frozen
+        }
+        plan = planned(self._params.device, lambda new: self._fill(new, grads, _Parts()), dry=True)
+        return f"\n// {'=' * 77}\n\n".join(dict.fromkeys(source.text for source in plan.sources))
+
+    def _catch_up(self) -> None:
+        params = self._params
+        params.refresh()
+        if self._version != params.version:
+            self._weights = Bindings(params.device)
+            for param in params.all:
+                self._weights.add(param.weight, writes=True)
+            self._widest = arithmetic(*{param.weight.layout.dtype for param in params.all})
+            self._numbers = Numbers(params.device, params.all)
+            self._plans = PlanCache(params.device, self._weights.addresses, params.occupied)
+            self._version = params.version
+
+    def _around(self, run: Run) -> list[Action]:
+        """The actions of a run that takes in all buckets."""
+        buckets = self._params.framework.buckets
+        return [*[b.before for b in buckets], *run.actions(), *[b.after for b in buckets]]
+
+    def _run(self, grads: Sequence[Any], parts: _Parts, grad_scale: float) -> Run:
+        def fill(plan: Plan, views: list[View]) -> None:
+            present = [index for index, grad in enumerate(grads) if grad is not None]
+            self._fill(plan, dict(zip(present, views, strict=True)), parts)
+
+        found = self._plans.find(parts, grads, partial(self._gather, grads, parts), fill)
+        arguments = self.clipping.arguments | {"grad_scale": grad_scale}
+        return Run(*found, arguments, self._weights, *self.clipping.bindings)
+
+    def _gather(self, grads: Sequence[Any], parts: _Parts, bindings: Bindings) -> None:
+        described = []
+        for param, array in zip(self._params.all, grads, strict=True):
+            weight = param.weight
+            if array is not None:
+                label = weight.label.replace("params", "grads", 1)
+                described.append(
+                    grad := describe(bindings.device, label, array, writes=parts.zeroes)
+                )
+                require_shape(grad, weight.layout.shape, "its weight")
+                bindings.add(grad, weight.layout.order, writes=parts.zeroes)
+            elif self._require_grads and parts.clips and not param.frozen:
+                raise ValueError(
+                    f"{weight.label} has no gradient; give it one, or pass missing_grad='skip'"
+                )
+        self._params.occupied.refuse(described, "pass a copy of the gradient")
+
+    def _fill(self, plan: Plan, grads: dict[int, View], parts: _Parts) -> None:
+        if parts.clips and self.clipping.active:
+            self.clipping.add(plan, grads.values(), self._widest, self._params.framework.sum_across)
+        if parts.updates:
+            self._add_updates(plan, grads, self._params.progress.seed, lambda param: param.rule)
+        if parts.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
+            maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
+
+    def _add_updates(
+        self,
+        plan: Plan,
+        grads: Mapping[int, View | None],
+        seed: int,
+        rule_of: Callable[[Param], TensorRule],
+    ) -> None:
+        alike: dict[tuple[TensorRule, Variable, Variable | None], list[Job]] = defaultdict(list)
+        for index, grad in grads.items():
+            param, weight = self._params.all[index], self._weights.fixed(self._weights.views[index])
+            _require_one_piece(param, weight, grad or weight)
+            views = {key: view for key, (_, view) in param.arrays.items()}
+            views |= {"p": weight, "g": grad or View(), "verdict": self.clipping.verdict}
+            views["numbers"] = self._numbers.view(param)
+            size = weight.layout.size
+            fields = {"random_stream": _hash(seed, param), "numel": size, "partials_count": 0}
+            g = None if grad is None else users("g", grad)
+            alike[rule_of(param), users("p", weight), g].append(Job(size, views, fields))
+        for (rule, p, g), jobs in alike.items():
+            itemsize = rule.arithmetic.itemsize
+            scalars = plan.scratch([max(len(rule.scalars), 1) * itemsize] * len(jobs), itemsize)
+            for job, view in zip(jobs, scalars, strict=True):
+                job.views["scalars"] = view
+            verdict_type = C_TYPES[self._widest] if g and self.clipping.active else None
+            for each in lower(plan.profile, rule, p, g, verdict_type):
+                each.add(plan, jobs)
+
+
+def _hash(seed: int, param: Param) -> int:
+    digest = hashlib.blake2b(f"{seed} {param.random_stream}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def _require_one_piece(param: Param, weight: View, grad: View) -> None:
+    large = weight.layout.size > MOST_ELEMENTS or weight.span or grad.span
+    if large and any(section.level in LINES for section in param.rule.sections):
+        raise ValueError(
+            f"{param.weight.label} is too large for sums by row and column, which need it in one "
+            f"buffer and of at most {MOST_ELEMENTS} elements; split it"
+        )

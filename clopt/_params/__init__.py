@@ -1,0 +1,1 @@
+"""All that an optimizer keeps: weights, groups, state and progress, and how they may change."""

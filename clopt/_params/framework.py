@@ -1,0 +1,54 @@
+"""What an optimizer asks of whoever owns its tensors. These answers are for plain arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from clopt._change import Action
+from clopt._devices.device import Buffer, Device
+from clopt._params.param import Param
+
+
+class Bucket(NamedTuple):
+    """Weights that are updated together, and what must happen around that."""
+
+    indices: Sequence[int]
+    before: Action
+    after: Action
+
+
+class Framework:
+    """`lend`, `reclaim`, a bucket's actions and the two notices must be safe to repeat."""
+
+    whole_model = True  # Otherwise it may pass only some of a model's tensors, or none.
+    watches_weights = False  # It hands over any weight that has changed.
+    buckets: Sequence[Bucket] = ()  # Without any, all weights are updated at once.
+    # Adds up, in place, the squares of all ranks that share out the weights.
+    sum_across: Callable[[NDArray[Any]], None] | None = None
+
+    def allocate(self, device: Device, nbytes: int) -> Buffer:
+        """Zeros, for state."""
+        return device.zeros(nbytes)
+
+    def name_of(self, index: int) -> str | None:
+        """For errors and checkpoints, of a weight that came without a name."""
+        return None
+
+    def check(self, param: Param) -> None:
+        """Raise if this weight cannot be trained with its rule and formats."""
+
+    def lend(self) -> None:
+        """The device is about to use the state and the weights."""
+
+    def reclaim(self) -> None:
+        """All that it does with them has been enqueued."""
+
+    def weights_changed(self, which: Sequence[object], result: Any) -> None:
+        """The last part of a step, which has a `StepResult`, or of a change of mode.
+
+        `which` has None for each weight that was left alone.
+        """
+
+    def state_changed(self, indices: Sequence[int]) -> None:
+        """The last part of any other change, which gave these weights other state."""

@@ -1,0 +1,102 @@
+"""One weight with its state, and the arenas that hold that state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from clopt._devices.device import Buffer
+from clopt._devices.profile import Profile
+from clopt._dtypes import FLOAT32, INT64, DType
+from clopt._rules.axes import shape_per
+from clopt._rules.tensor_rule import StoredState, TensorRule
+from clopt._tensors import arena
+from clopt._tensors.layout import Layout, Order
+from clopt._tensors.tensor import Tensor
+from clopt._tensors.view import View
+
+# `Counter` of kernels/step/uniforms.cl.j2. `held` has a bit for each state that holds a value.
+COUNTER = np.dtype([("step", INT64), ("held", INT64), ("held_before", INT64)])
+RESIDUAL = "p_residual"
+# An adapter's stand-in for a weight that is not trained yet, and may be of any kind.
+FROZEN = np.empty(0, FLOAT32)
+
+
+class StateArray(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    order: Order
+    per: int = 0  # for what is cut into pieces with the weight: elements for each entry
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def arrays_of(state: StoredState, layout: Layout) -> Iterator[tuple[str, StateArray]]:
+    """Each plane, under its key in checkpoints."""
+    shape = shape_per(state.per, layout.shape)
+    for plane in state.format.planes:
+        if plane.per > 1:
+            array = StateArray(plane.dtype, (-(-layout.size // plane.per),), (0,), plane.per)
+        else:
+            order = layout.order if shape else ()
+            array = StateArray(plane.dtype, shape, order, int(state.per == "element"))
+        yield state.name + plane.suffix, array
+
+
+@dataclass(frozen=True)
+class Param:
+    weight: Tensor
+    name: str | None
+    group: int
+    random_stream: int  # which sequence of random bits is its own
+    rule: TensorRule
+    # State stays when an edit makes it unused, as in torch, so this may exceed the rule's.
+    states: dict[str, StoredState] = field(default_factory=dict)
+    arrays: dict[str, tuple[StateArray, View]] = field(default_factory=dict)
+
+    @property
+    def frozen(self) -> bool:
+        return self.weight.array is FROZEN
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array, _ in self.arrays.values() if array.dtype != COUNTER)
+
+    def wanted(self) -> Iterator[tuple[str, StateArray]]:
+        layout = self.weight.layout
+        yield "counter", StateArray(COUNTER, (), ())
+        for plane in self.rule.weight.planes[1:]:
+            yield RESIDUAL, StateArray(plane.dtype, layout.shape, layout.order, 1)
+        for state in self.states.values():
+            yield from arrays_of(state, layout)
+
+
+def allocate(params: Iterable[Param], zeros: Callable[[int], Buffer], profile: Profile) -> None:
+    """Give params the memory that they lack. Alike arrays of many tensors share an arena.
+
+    tinygrad's own checkpoints hold the arenas as they are, so their order and padding are fixed.
+    """
+    lacking: dict[tuple[str, DType, int], list[tuple[Param, StateArray]]] = defaultdict(list)
+    for param in params:
+        had = dict(param.arrays)
+        param.arrays.clear()
+        for key, array in param.wanted():
+            if key in had and had[key][0] == array:
+                param.arrays[key] = had[key]
+            else:
+                lacking[key, array.dtype, array.per].append((param, array))
+    for (key, dtype, per), requests in lacking.items():
+        views = arena.pack(
+            [array.nbytes for _, array in requests],
+            zeros,
+            profile.max_buffer,
+            alignment=dtype.itemsize * (16 if per <= 1 and dtype != COUNTER else 1),
+            span=per and profile.piece // per * dtype.itemsize,
+        )
+        for (param, array), view in zip(requests, views, strict=True):
+            param.arrays[key] = array, view

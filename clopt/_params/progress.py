@@ -1,0 +1,31 @@
+"""The state that belongs to no tensor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clopt._launch.result import Result
+from clopt._scaler import LossScaler
+
+
+class Progress:
+    def __init__(self, seed: int, scaler: LossScaler | None) -> None:
+        self.seed, self.scaler, self.training = seed, scaler, True
+        # Steps tried, and the last verdict that could skip one. As a pair they change at once.
+        self.count: tuple[int, Result | None] = (0, None)
+
+    @property
+    def steps(self) -> int:
+        """Waits for the last verdict, which knows how many were skipped."""
+        tried, verdict = self.count
+        return tried - (int(verdict.read()["skips"]) if verdict else 0)
+
+    def saved(self) -> dict[str, Any]:
+        scaler = self.scaler and self.scaler._read()
+        return {"steps": self.steps, "seed": self.seed, "scaler": scaler, "training": self.training}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        tried, verdict = self.count
+        self.count = tried + saved["steps"] - self.steps, verdict
+        self.seed, self.training = saved["seed"], saved["training"]
+        if self.scaler and saved["scaler"]:
+            self.scaler._write(**saved["scaler"])

@@ -1,0 +1,1 @@
+"""From a template to OpenCL C, and compiled programs on disk."""

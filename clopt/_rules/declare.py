@@ -1,0 +1,142 @@
+"""What an optimizer says about itself. Kernels, allocation and checkpoint keys follow from it."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from clopt import _checks
+
+Level = Literal["element", "row", "column", "matrix", "tensor"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+# Names that mean something in every rule, or in the kernels that call it.
+RESERVED = frozenset(
+    {"p", "g", "step", "numel", "ema", "ema_decay", "maximize", "matrix", "grad_factor", "params"}
+    | {"i", "n", "row", "table", "chunk", "first", "end", "start", "tile", "turn", "part", "key"}
+    | {"dice", "active", "aligned", "whole_chunk", "rescale", "factor", "p_residual"}
+    | {"numbers", "counter", "scalars", "verdict"}
+)
+
+_LEAST_LOG = -200.0  # for a beta of 0: its powers vanish, and its products stay finite
+
+
+@dataclass(frozen=True)
+class Hyper:
+    """A hyperparameter: a number, a tuple of numbers, or (if its default is a bool) a flag.
+
+    Without a default it is required; a default of None makes None a valid value. `within` is
+    an interval such as "[0, 1)", or one for each member of a tuple. A template knows the
+    members of `betas` as `beta1`, `beta2` and so on.
+    """
+
+    default: Any = inspect.Parameter.empty
+    within: str | tuple[str, ...] = "[0, inf)"
+
+    def __post_init__(self) -> None:
+        for interval in [self.within] if isinstance(self.within, str) else self.within:
+            _checks.bounds(interval)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if isinstance(self.default, bool):
+            return _checks.flag(name, value)
+        if not isinstance(self.default, tuple):
+            return _optional(name, value, self.default, str(self.within))
+        length = len(self.default)
+        if isinstance(value, str) or not hasattr(value, "__iter__"):
+            raise TypeError(f"{name} must be {length} numbers, not {value!r}")
+        if len(value := tuple(value)) != length:
+            raise ValueError(f"{name} must be {length} numbers, not {value!r}")
+        intervals = [self.within] * length if isinstance(self.within, str) else self.within
+        members = enumerate(zip(value, self.default, intervals, strict=True))
+        return tuple(_optional(f"{name}[{k}]", *member) for k, member in members)
+
+
+def _optional(name: str, value: Any, default: Any, interval: str) -> float | None:
+    return None if value is None and default is None else _checks.number(name, value, interval)
+
+
+@dataclass(frozen=True)
+class State:
+    """Something that a rule keeps from step to step. It exists only if the rule mentions it.
+
+    `per` is what there is one of it for. `initial` is a number, the name of a hyperparameter,
+    or "p" for the weight, taken at the tensor's first step. `moment` lets `state_dtype` narrow
+    it: 1 for a signed average, 2 for one that is never negative. It stays wide all the same
+    while the flag named by `wide_if` is set.
+    """
+
+    per: Level = "element"
+    initial: float | str = 0
+    moment: Literal[1, 2] | None = None
+    wide_if: str | None = None
+
+    def __post_init__(self) -> None:
+        _checks.choice("per", self.per, LEVELS)
+        _checks.choice("moment", self.moment, (1, 2, None))
+        if not isinstance(self.initial, str):
+            _checks.number("initial", self.initial)
+        if self.per != "element" and (self.moment or self.initial == "p"):
+            raise ValueError("only state per element can be a moment, or start from the weight")
+
+
+_EMA = State(initial="p")
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """An `Optimizer` subclass's class attributes, checked."""
+
+    name: str
+    template: str
+    hyperparameters: Mapping[str, Hyper]
+    states: Mapping[str, State]
+    check: Callable[[Mapping[str, Any]], None]
+    constants: Callable[[Mapping[str, Any]], Mapping[str, float]]
+
+    def __post_init__(self) -> None:
+        if "lr" not in self.hyperparameters:
+            raise TypeError(f"{self.name}.hyperparameters must include 'lr'")
+        for kind, declared in ((Hyper, self.hyperparameters), (State, self.states)):
+            for name, value in declared.items():
+                if not isinstance(value, kind):
+                    raise TypeError(f"{self.name}: {name!r} must be a clopt.{kind.__name__}")
+                if name in RESERVED or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+                    raise TypeError(f"{self.name}: kernels cannot use the name {name!r}; rename it")
+        defaults = {name: hyper.default for name, hyper in self.hyperparameters.items()}
+        known = self.members(defaults)
+        for name, state in self.states.items():
+            if name in known or name.removesuffix("_scale") in self.states.keys() - {name}:
+                raise TypeError(f"{self.name}: the name {name!r} is taken; rename the state")
+            for other in (state.initial, state.wide_if):
+                if isinstance(other, str) and other not in ("p", *known):
+                    raise TypeError(f"{self.name}: {name!r} names {other!r}, no hyperparameter")
+
+    @property
+    def all_states(self) -> dict[str, State]:
+        """Its own, and the average of the weights, which any optimizer can keep."""
+        return {"ema": _EMA, **self.states}
+
+    def members(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Each hyperparameter's value, with tuples taken apart."""
+        members: dict[str, Any] = {}
+        for name, hyper in self.hyperparameters.items():
+            if isinstance(hyper.default, tuple):
+                stem = name.removesuffix("s") if len(name) > 3 else name  # betas, but eps
+                members |= {f"{stem}{k}": value for k, value in enumerate(options[name], 1)}
+            else:
+                members[name] = options[name]
+        return members
+
+    def numbers(self, options: Mapping[str, Any]) -> dict[str, float]:
+        """Every number that a rule may use. They are derived here, in double precision."""
+        numbers = {}
+        for name, value in (self.members(options) | {"ema_decay": options["ema_decay"]}).items():
+            if not isinstance(value, bool):
+                number = numbers[name] = math.nan if value is None else value
+                numbers[f"one_minus_{name}"] = 1 - number
+                numbers[f"log_{name}"] = math.log(number) if number > 0 else _LEAST_LOG
+        numbers.update(self.constants(options))
+        return numbers

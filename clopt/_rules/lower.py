@@ -1,0 +1,201 @@
+"""Lowering a rule to the passes that run it, in order.
+
+A rule reads as straight-line code. Each reduction in it ends a pass. A pass over the elements
+runs every element section written before it, and only the last pass stores: recomputing costs
+less than a trip through memory.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from clopt._devices.profile import Profile, Shape
+from clopt._dtypes import C_TYPES
+from clopt._errors import BuildError
+from clopt._launch.kernel import Kernel, Operand
+from clopt._ops import elementwise, formats
+from clopt._ops.elementwise import Sum, Variable
+from clopt._rules.axes import LINES
+from clopt._rules.declare import Level
+from clopt._rules.parse import Section, words_of
+from clopt._rules.passes import AxisPass, ElementPass, LinePass, Pass, TensorPass
+from clopt._rules.tensor_rule import StoredState, TensorRule
+
+_GEOMETRY = tuple(f"{level}_{part}" for level in LINES for part in ("length", "inner"))
+
+
+@lru_cache(256)
+def lower(
+    profile: Profile, rule: TensorRule, p: Variable, g: Variable | None, verdict_type: str | None
+) -> tuple[Pass, ...]:
+    """`p` and `g` are as their user stores them, and `verdict_type` is None if there is none.
+
+    Without a gradient it is one pass, which changes the weights alone and counts no step.
+    """
+    lowering = _Lowering(profile, rule, p, g, verdict_type)
+    return lowering.step() if g else (lowering.over_elements(rule.sections, None),)
+
+
+class _Lowering:
+    def __init__(
+        self,
+        profile: Profile,
+        rule: TensorRule,
+        p: Variable,
+        g: Variable | None,
+        verdict_type: str | None,
+    ) -> None:
+        self._profile, self._rule, self._p, self._g = profile, rule, p, g
+        self._verdict_type, self._ctype = verdict_type, C_TYPES[rule.arithmetic]
+        # Every number that is kept for the tensor, a row, a column or a matrix, as it appears.
+        self._levels = {state.name: state.per for state in rule.states if state.per != "element"}
+        self._scalars: list[str] = []  # the tensor's own, so far
+        self._started: set[str] = set()  # states that have had their initial value
+
+    def step(self) -> tuple[Pass, ...]:
+        sections = list(self._rule.sections)
+        opens = sections and sections[0].level == "tensor" and not sections[0].reductions
+        opening = sections.pop(0) if opens else Section("tensor", "", (), (), "")
+        passes = [self._per_tensor(opening, advances=True)]
+        so_far: list[Section] = []
+        for section in sections:
+            if section.level == "element":
+                so_far.append(section)
+            elif section.level == "tensor":
+                passes += [self.over_elements(so_far, section)] if section.reductions else []
+                passes.append(self._per_tensor(section))
+            else:
+                passes += [self._along_axis(section)] if section.reductions else []
+                passes.append(self._per_line(section))
+        return (*passes, self.over_elements(so_far, None))
+
+    def over_elements(self, sections: Sequence[Section], summing: Section | None) -> Pass:
+        reductions = summing.reductions if summing else ()
+        words = words_of(sections) | (summing.reduced_words if summing else set())
+        states = [s for s in self._rule.states if s.per == "element" and s.name in words]
+        variables = [
+            replace(self._p, format=self._rule.weight, writes=not summing),
+            *([self._g] if self._g else []),
+            *(Variable(s.name, s.format, writes=bool(self._g) and not summing) for s in states),
+        ]
+        spread = tuple((name, self._levels[name]) for name in self._mentioned(words, *LINES))
+        operands, context = self._uniforms(words, states)
+        code = "".join(section.code for section in sections)
+        kernel = elementwise.declare(
+            self._profile,
+            "step/elements.cl.j2",
+            "measure" if summing else "update",
+            self._rule.arithmetic,
+            variables,
+            sums=[Sum(r.name, "norm" if r.function == "norm" else "sum") for r in reductions],
+            operands=[*operands, *(Operand(name, self._ctype) for name, _ in spread)],
+            fields=("random_stream", "numel", *(_GEOMETRY if spread else ())),
+            context=context | {"code": code, "reductions": reductions, "spread": spread},
+            rough=any(state.format.random for state in states),
+        )
+        return ElementPass(kernel)
+
+    def _along_axis(self, section: Section) -> Pass:
+        words = section.reduced_words
+        if section.level == "matrix":
+            plain = formats.plain(self._rule.arithmetic)
+            variables = [Variable(name, plain) for name in self._mentioned(words, "row")]
+        else:
+            variables = [v for v in (self._p, self._g) if v and v.name in words]
+        declared = {"p", "g", *self._levels, *(state.name for state in self._rule.states)}
+        allowed = {*(v.name for v in variables), *self._mentioned(words, "tensor")}
+        if stray := (words & declared) - allowed:
+            what = "numbers per row" if section.level == "matrix" else "p and g"
+            raise BuildError(f"{section.where}: this section can sum {what}, not {min(stray)}")
+        # A task wanders over the whole tensor, so no operand moves from piece to piece.
+        operands = [replace(variable.operands[0], itemsize=0) for variable in variables]
+        operands += [Operand(f"{r.name}_parts", self._ctype, True) for r in section.reductions]
+        context = {"variables": tuple(variables)}
+        return AxisPass(self._by_line("axis", section, words, (), operands, context), section.level)
+
+    def _per_line(self, section: Section) -> Pass:
+        own = self._mentioned(section.words, section.level)
+        starting = [s for s in self._rule.states if s.name in own and s.name not in self._started]
+        operands = [Operand(name, self._ctype, True) for name in (*own, *section.scalars)]
+        operands += [Operand(f"{r.name}_parts", self._ctype) for r in section.reductions]
+        kernel = self._by_line("lines", section, section.words, starting, operands, {"own": own})
+        self._started.update(own)
+        self._levels |= dict.fromkeys(section.scalars, section.level)
+        return LinePass(kernel, section.level)
+
+    def _by_line(
+        self,
+        name: str,
+        section: Section,
+        words: frozenset[str],
+        starting: Sequence[StoredState],
+        operands: Sequence[Operand],
+        context: Mapping[str, object],
+    ) -> Kernel:
+        """A kernel in which each work-item takes its own task or line."""
+        shape = self._profile.shape(self._rule.arithmetic.itemsize)
+        uniform, shared = self._uniforms(words, starting)
+        return Kernel(
+            f"step/{name}.cl.j2",
+            f"{name}_per_{section.level}",
+            self._rule.arithmetic,
+            shape,
+            max(shape.group, 64),
+            (*operands, *uniform),
+            ("numel", "length", "inner", "parts"),
+            context=(*shared.items(), *context.items(), ("section", section)),
+        )
+
+    def _per_tensor(self, section: Section, advances: bool = False) -> Pass:
+        states = [state for state in self._rule.states if state.per == "tensor"]
+        own = tuple(s.name for s in states if advances or s.name in section.words)
+        words = section.words.difference(own)
+        uniform, context = self._uniforms(words, states if advances else (), writes=True)
+        context |= {"section": section, "own": own, "advances": advances}
+        group = self._profile.group_of(self._profile.max_group if section.reductions else 1)
+        kernel = Kernel(
+            "step/tensor.cl.j2",
+            "advance" if advances else "per_tensor",
+            self._rule.arithmetic,
+            Shape(group, 4),
+            1,
+            (
+                *(Operand(name, self._ctype, True) for name in own),
+                *(Operand(f"{r.name}_partials", "scalar4") for r in section.reductions),
+                *uniform,
+            ),
+            ("numel", "partials_count"),
+            context=tuple(context.items()),
+        )
+        self._scalars += section.scalars
+        return TensorPass(kernel, advances)
+
+    def _mentioned(self, words: frozenset[str], *levels: Level) -> tuple[str, ...]:
+        return tuple(n for n, level in self._levels.items() if n in words and level in levels)
+
+    def _uniforms(
+        self, words: frozenset[str], starting: Sequence[StoredState], writes: bool = False
+    ) -> tuple[list[Operand], dict[str, object]]:
+        """What kernels/step/uniforms.cl.j2 needs. `starting` get their initial value here."""
+        rule, tensor_states = self._rule, self._mentioned(words, "tensor")
+        words |= {state.initial for state in starting if isinstance(state.initial, str)}
+        operands = [
+            Operand("numbers", "Numbers"),
+            Operand("counter", "Counter", writes),
+            Operand("scalars", "Scalars", writes),
+            *([Operand("verdict", "Verdict")] if self._verdict_type else []),
+            *(Operand(name, self._ctype) for name in tensor_states),
+        ]
+        return operands, {
+            "rule": rule,
+            "numbers": tuple(name for name in rule.numbers if name in words),
+            "scalars": tuple(name for name in self._scalars if name in words),
+            "tensor_states": tensor_states,
+            "counts": "step" in words,
+            "starting": tuple(starting),
+            "maybe_new": tuple(
+                s.name for s in rule.states if s in starting or f"{s.name}_is_new" in words
+            ),
+            "verdict_type": self._verdict_type,
+            "stepping": self._g is not None,
+        }

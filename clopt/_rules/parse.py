@@ -1,0 +1,140 @@
+"""Reading a rule's template: its sections, and the reductions that divide it into passes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from clopt._errors import BuildError
+from clopt._programs import render, source
+from clopt._rules.declare import LEVELS, RESERVED, Level
+
+_REDUCTION = re.compile(r"\b(sum|mean|norm)\s*\(")
+_SCALAR = re.compile(r"\bscalar\s+(\w+)\s*[=;]")
+_ASSIGNED = re.compile(r"\b(\w+)\s*(?:[-+*/]?=(?!=)|\+\+|--)")
+_LITERAL = re.compile(r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
+_END_OF_LINE = re.compile("\0\\d+\0\n")
+
+
+class Reduction(NamedTuple):
+    """A call of sum, mean or norm, which the section's code now knows as `name`."""
+
+    name: str
+    function: str
+    argument: str
+    end_of_line: str  # with the mark of the line that it was on
+
+
+@dataclass(frozen=True)
+class Section:
+    level: Level
+    code: str
+    reductions: tuple[Reduction, ...]
+    scalars: tuple[str, ...]  # what it declares for later sections
+    where: str
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return source.words(self.code) | self.reduced_words
+
+    @cached_property
+    def reduced_words(self) -> frozenset[str]:
+        return source.words(" ".join(each.argument for each in self.reductions))
+
+
+def words_of(sections: Iterable[Section]) -> frozenset[str]:
+    return frozenset().union(*(section.words for section in sections))
+
+
+def require_order(sections: Iterable[Section], levels: Mapping[str, Level]) -> None:
+    """Refuse a rule that passes could not run as it is written. `levels` is its state."""
+    levels = {"p": "element", "g": "element", **levels}
+    unset = {name for name, level in levels.items() if level not in ("element", "tensor")}
+    by_elements: set[str] = set()
+    elements_seen = False
+    for section in sections:
+        level, words = section.level, source.words(section.code)
+        own = {name for name in words if levels.get(name) == level}
+        unset -= own
+        if stray := unset & section.words:
+            _fail(section, f"{min(stray)} is used before the section that updates it")
+        if level == "element":
+            by_elements |= words
+            elements_seen = True
+            continue
+        if stray := {name for name in words if levels.get(name, level) not in (level, "tensor")}:
+            _fail(section, f"{min(stray)} is not one number here; take its sum, mean or norm")
+        if stray := own & by_elements:
+            _fail(section, f"{min(stray)} changes after elements used it; keep a copy for them")
+        if level != "tensor" and elements_seen:
+            _fail(section, f"a section per {level} must come before any per element")
+        levels |= dict.fromkeys(section.scalars, level)
+
+
+def _fail(section: Section, message: str) -> None:
+    raise BuildError(f"{section.where}: {message}")
+
+
+def _where(marked: str) -> str:
+    return "{}:{}".format(*source.origin_of(marked) or ("the rule", 1))
+
+
+@lru_cache(256)
+def parse(marked: str, single: bool) -> tuple[Section, ...]:
+    """With `single`, literals become float32, so that one rule serves both precisions."""
+    if single:
+        marked = _LITERAL.sub(r"\1f", marked)
+    opening, *parts = marked.split(render.SECTION)
+    sections: list[Section] = []
+    bodies = [("element", opening, opening)]
+    bodies += [(part.partition("\0")[0], part.partition("\n")[2], part) for part in parts]
+    for level, code, marked_part in bodies:
+        if level not in LEVELS:
+            raise BuildError(f"{_where(marked_part)}: per {level}: use one of {', '.join(LEVELS)}")
+        if source.words(code):
+            count = sum(len(section.reductions) for section in sections)
+            sections.append(_section(level, code, _where(marked_part), count))
+    return tuple(sections)
+
+
+def _section(level: Level, code: str, where: str, count: int) -> Section:
+    if level == "element":
+        if found := _REDUCTION.search(bare := source.without_comments(code)):
+            raise BuildError(
+                f"{_where(bare[found.start() :])}: {found[1]}() belongs in a section per tensor, "
+                "row, column or matrix"
+            )
+        return Section(level, code, (), (), where)
+    code = source.without_comments(code)
+    reductions: list[Reduction] = []
+    while found := _REDUCTION.search(code):
+        rest = code[found.end() :]
+        length, end_of_line = _until_closed(rest), _END_OF_LINE.search(rest)
+        changed = _ASSIGNED.findall(code[: found.start()])
+        if early := source.words(rest[:length]).intersection(changed):
+            raise BuildError(
+                f"{_where(rest)}: {found[1]}() is taken before its section runs, and so before "
+                f"{min(early)} is set; start another section above this line"
+            )
+        name = f"{found[1]}_{count + len(reductions)}"
+        reductions.append(
+            Reduction(name, found[1], rest[:length], end_of_line[0] if end_of_line else "\n")
+        )
+        code = code[: found.start()] + name + rest[length + 1 :]
+    outermost = code
+    while (fewer := re.sub(r"\{[^{}]*\}|\([^()]*\)", "", outermost)) != outermost:
+        outermost = fewer
+    scalars = tuple(_SCALAR.findall(outermost))
+    if taken := RESERVED.intersection(scalars):
+        raise BuildError(f"{where}: kernels cannot use the name {min(taken)!r}; rename it")
+    return Section(level, code, tuple(reductions), scalars, where)
+
+
+def _until_closed(text: str) -> int:
+    depth = 1
+    for index, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return index
+    raise BuildError(f"{_where(text)}: a parenthesis is not closed")

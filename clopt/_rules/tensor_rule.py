@@ -1,0 +1,119 @@
+"""A rule as it applies to one tensor: all that decides that tensor's kernels and its state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from clopt._dtypes import FLOAT32, DType, arithmetic
+from clopt._errors import BuildError
+from clopt._ops import formats
+from clopt._ops.formats import Format
+from clopt._programs import render
+from clopt._rules import parse
+from clopt._rules.declare import Declaration, Level
+from clopt._rules.parse import Section
+
+
+class Structure(NamedTuple):
+    """What of a group's options is more than a number."""
+
+    flags: tuple[tuple[str, bool], ...]  # A number is on unless it is 0 or None.
+    averages: bool
+    master_bits: int
+    stochastic_rounding: bool
+    state_dtype: str | None
+    numbers: tuple[str, ...]  # the names of all that the group has to offer
+
+
+def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Structure:
+    """The rate must be a number. That it is 0 is an ordinary point of a schedule."""
+    members = declaration.members(options)
+    return Structure(
+        tuple((name, bool(value)) for name, value in members.items() if name != "lr"),
+        options["ema_decay"] is not None,
+        options["master_bits"],
+        options["stochastic_rounding"],
+        options["state_dtype"],
+        tuple(declaration.numbers(options)),
+    )
+
+
+class StoredState(NamedTuple):
+    """A declared state, with the format in which one tensor keeps it."""
+
+    name: str
+    per: Level
+    format: Format
+    initial: float | str
+    bit: int  # in the tensor's mask of states that hold a value
+
+
+@dataclass(frozen=True)
+class TensorRule:
+    sections: tuple[Section, ...]
+    arithmetic: DType
+    weight: Format
+    states: tuple[StoredState, ...]
+    numbers: tuple[str, ...]  # what the kernels read of the group's, in order
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """What its sections per tensor leave for later ones."""
+        return tuple(name for s in self.sections if s.level == "tensor" for name in s.scalars)
+
+
+def stored_state(
+    declaration: Declaration, structure: Structure, name: str, dtype: DType
+) -> StoredState:
+    state, format = declaration.all_states[name], formats.plain(arithmetic(dtype))
+    wide = state.wide_if and dict(structure.flags).get(state.wide_if)
+    if state.moment and structure.state_dtype and not wide:
+        format = formats.MOMENTS[structure.state_dtype][state.moment - 1]
+    bit = list(declaration.all_states).index(name)
+    return StoredState(name, state.per, format, state.initial, bit)
+
+
+def sections_of(
+    template: str, structure: Structure, dtype: DType, matrix: bool
+) -> tuple[Section, ...]:
+    text = render.fragment(template, {**dict(structure.flags), "matrix": matrix})
+    if structure.averages:
+        text += render.fragment("step/ema.cl.j2", {})
+    return parse.parse(text, arithmetic(dtype) == FLOAT32)
+
+
+@lru_cache(256)
+def tensor_rule(
+    declaration: Declaration, structure: Structure, dtype: DType, matrix: bool
+) -> TensorRule:
+    sections = sections_of(declaration.template, structure, dtype, matrix)
+    lines = [section for section in sections if section.level not in ("element", "tensor")]
+    if lines and not matrix:
+        raise BuildError(
+            f"{lines[0].where}: a tensor of fewer than two axes has no {lines[0].level}; "
+            "put this section under {% if matrix %}"
+        )
+    words = parse.words_of(sections)
+    names = [name for name in declaration.all_states if name in words]
+    states = tuple(stored_state(declaration, structure, name, dtype) for name in names)
+    parse.require_order(sections, {state.name: state.per for state in states})
+    used = words | {state.initial for state in states}
+    return TensorRule(
+        sections,
+        arithmetic(dtype),
+        formats.for_weight(dtype, structure.master_bits, structure.stochastic_rounding),
+        states,
+        ("grad_factor", *(name for name in structure.numbers if name in used)),
+    )
+
+
+def always_kept(
+    declaration: Declaration, structure: Structure, dtype: DType, matrix: bool
+) -> frozenset[str]:
+    """The states that no option turns off."""
+    bare = structure._replace(flags=tuple((n, False) for n, _ in structure.flags), averages=False)
+    words = parse.words_of(sections_of(declaration.template, bare, dtype, matrix))
+    return words.intersection(
+        s.name for s in tensor_rule(declaration, structure, dtype, matrix).states
+    )

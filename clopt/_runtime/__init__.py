@@ -1,1 +1,0 @@
-"""Devices, their limits, and the way from a template to a compiled program."""

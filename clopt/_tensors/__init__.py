@@ -1,0 +1,1 @@
+"""Describing arrays: their layout, where kernels find them, and whether they have changed."""

@@ -1,0 +1,34 @@
+"""Noticing that an array has changed in place, for thousands of them at every step."""
+
+from collections.abc import Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from clopt._devices.arrays import DeviceArray, whereabouts
+
+host_form = attrgetter("shape", "strides", "dtype", "flags.writeable", "flags.aligned")
+host_address = attrgetter("ctypes.data")
+
+
+class Fingerprint:
+    """All that NumPy lets its user change, and the memory that device arrays point to."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._on_device = [isinstance(array, DeviceArray) for array in arrays]
+        self._on_host = [isinstance(array, np.ndarray) for array in arrays]
+        self._all_on_device = all(self._on_device)
+        self._facts = self._of(arrays)
+
+    def matches(self, arrays: Sequence[Any]) -> bool:
+        """They must be the same objects."""
+        return self._of(arrays) == self._facts
+
+    def _of(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        if self._all_on_device:
+            return whereabouts(arrays)
+        on_host = list(compress(arrays, self._on_host))
+        on_device = whereabouts(list(compress(arrays, self._on_device)))
+        return on_device, list(map(host_form, on_host)), list(map(host_address, on_host))

@@ -1,0 +1,101 @@
+"""Users' arrays, checked and described in one way, wherever they live."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt._devices.arrays import DeviceArray, locate, reaches
+from clopt._devices.device import Buffer, Device
+from clopt._dtypes import FLOAT64, FLOATS, DType
+from clopt._tensors.layout import Layout, layout_of
+
+AnyArray: TypeAlias = DeviceArray | NDArray[Any]
+Arrays: TypeAlias = AnyArray | Iterable[AnyArray | None] | Mapping[Any, AnyArray | None]
+
+
+class Tensor(NamedTuple):
+    label: str  # what errors call it
+    array: Any
+    layout: Layout
+    buffer: Buffer | None  # None on the host, and when empty
+    start: int  # of the first element: bytes into the buffer, or the host address
+
+    @property
+    def on_host(self) -> bool:
+        return isinstance(self.array, np.ndarray)
+
+    def same_elements(self, other: "Tensor") -> bool:
+        here, there = self.layout, other.layout
+        return (self.buffer, self.start) == (other.buffer, other.start) and (
+            (here.shape, here.strides, here.dtype) == (there.shape, there.strides, there.dtype)
+        )
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, DeviceArray | np.ndarray | np.generic)
+
+
+def describe(
+    device: Device,
+    label: str,
+    array: object,
+    *,
+    writes: bool = False,
+    dtypes: Collection[DType] = FLOATS,
+) -> Tensor:
+    """Refuses whatever a kernel on this device could not safely read, or write."""
+    if isinstance(array, np.generic) and not writes:  # Arithmetic on a 0-d array gives these.
+        array = np.asarray(array)
+    if not isinstance(array, DeviceArray | np.ndarray):
+        raise TypeError(
+            f"{label} is a {type(array).__name__}; pass a pyopencl.array.Array or a numpy.ndarray"
+        )
+    if array.dtype not in dtypes:
+        names = ", ".join(dtype.name for dtype in dtypes)
+        raise TypeError(f"{label} has dtype {array.dtype}; convert it to one of {names}")
+    if not device.profile.fp64 and array.dtype == FLOAT64:
+        raise TypeError(
+            f"{label} is float64, which {device.name} does not support; convert it to float32"
+        )
+    layout = layout_of(array.shape, array.strides, array.dtype)
+    if writes and layout.repeats:
+        raise ValueError(f"{label} has elements that overlap, so it cannot be written; pass a copy")
+    if isinstance(array, np.ndarray):
+        if writes and not array.flags.writeable:
+            raise ValueError(f"{label} is read-only; pass a writable copy")
+        return Tensor(label, array, layout, None, array.ctypes.data)
+    if not reaches(device, array):
+        raise ValueError(
+            f"{label} is in another OpenCL context than the rest; create all arrays in one"
+        )
+    if layout.size == 0:
+        return Tensor(label, array, layout, None, 0)
+    buffer, start = locate(label, array, layout.low, layout.high, writes)
+    itemsize = layout.dtype.itemsize
+    if start % itemsize or any(stride % itemsize for stride in layout.strides):
+        raise ValueError(f"{label} is not aligned to its {itemsize}-byte elements; pass a copy")
+    return Tensor(label, array, layout, buffer, start)
+
+
+def require_shape(tensor: Tensor, shape: tuple[int, ...], whose: str) -> None:
+    if tensor.layout.shape != shape:
+        raise ValueError(
+            f"{tensor.label} has shape {tensor.layout.shape}, but must have shape {shape}, "
+            f"to match {whose}"
+        )
+
+
+def flatten(tensors: Arrays) -> tuple[Sequence[Any] | None, list[Any]]:
+    """The keys and the arrays of a mapping or an iterable. A lone array has no keys."""
+    if isinstance(tensors, Mapping):
+        return list(tensors), list(tensors.values())
+    if is_array(tensors) or hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
+        return None, [tensors]
+    arrays = list(tensors)
+    return range(len(arrays)), arrays
+
+
+def labels(name: str, keys: Sequence[Any] | None) -> list[str]:
+    return [name] if keys is None else [f"{name}[{key!r}]" for key in keys]

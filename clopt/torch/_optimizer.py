@@ -1,0 +1,207 @@
+"""A clopt optimizer behind torch's optimizer interface."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from clopt import _checks
+from clopt._devices.borrowed import UnavailableError
+from clopt._devices.driver import guard
+from clopt._optim.adapter import GLOBAL, defaults_of, refuse_unknown, saved_rate
+from clopt._optim.clipping import StepResult
+from clopt._optim.optimizer import DEFAULT, Optimizer
+from clopt.torch import _sharding as sharding
+from clopt.torch import _views as views
+from clopt.torch._adapter import HEADER, TorchAdapter, all_params, labels_of, trained_among
+from clopt.torch._in_place import InPlace
+from clopt.torch._offload import Offload
+
+
+class TorchOptimizer(torch.optim.Optimizer):
+    _kind: ClassVar[type[Optimizer]]
+    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`.
+
+    def __init__(
+        self, params: Any, lr: Any = DEFAULT, *, offload: bool = False, **options: Any
+    ) -> None:
+        for name in ("foreach", "fused", "capturable"):
+            options.pop(name, None)
+        if options.pop("differentiable", False):
+            raise ValueError("differentiable=True is not supported: autograd cannot see a step")
+        defaults = defaults_of(self._kind._declaration)
+        refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
+        options |= {} if lr is DEFAULT else {"lr": lr}
+        self._settings = {name: options.pop(name, default) for name, default in GLOBAL.items()}
+        self._settings["offload"] = _checks.flag("offload", offload)
+        self._reset()
+        self._zero = sharding.zero_group()
+        super().__init__(
+            params.items() if isinstance(params, Mapping) else params, defaults | options
+        )
+        with torch.no_grad(), guard:
+            (adapter := self._current()).follow_options()
+            adapter.check_options()
+
+    def _reset(self) -> None:
+        self._adapter: TorchAdapter | None = None
+        self._zero = None
+        #: What the last step found: `.skipped` and `.grad_norm`.
+        self.last_step: StepResult | None = None
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if float(getattr(self, "found_inf", None) or 0):
+            self.last_step = StepResult(None, skipped=True)
+            return loss
+        scale = getattr(self, "grad_scale", None)
+        with guard:
+            (adapter := self._current()).follow_options()
+            adapter.step(1.0 if scale is None else 1 / float(scale))
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._refuse_global(param_group)
+        super().add_param_group(param_group)
+        param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
+        if self._adapter:
+            try:
+                with torch.no_grad(), guard:
+                    if not self._adapter.add_last_group():
+                        self._current()
+            except Exception:
+                self.param_groups.pop()
+                raise
+
+    def state_dict(self, portable: bool = False) -> dict[str, Any]:
+        """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
+        with torch.no_grad(), guard:
+            adapter = self._current() if portable or not self._adapter else self._adapter
+            adapter.require_whole()
+            header = json.loads(adapter.settle_header())
+            saved = super().state_dict()
+            state = {key: copy.copy(entry) for key, entry in saved["state"].items()}
+            if portable:
+                keys = [key for group in saved["param_groups"] for key in group["params"]]
+                for index, entry in adapter.core.state_dict(portable=True)["state"].items():
+                    state[keys[index]] = _as_tensors(adapter.tensors[index], entry)
+        counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
+        for entry in counted:
+            entry["step"] = adapter.visible.count_on_host(entry["step"])
+        most = max((int(entry["step"]) for entry in counted), default=0)
+        saved["param_groups"][0][HEADER] = json.dumps(header | {"most_steps": most})
+        for group in saved["param_groups"]:
+            group.pop("scaler", None)
+            group["lr"] = saved_rate(group["lr"], header["steps"])
+        return saved | {"state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes clopt's state dicts and torch's. On CheckpointError nothing has changed.
+
+        torch's own loader would cast moments and residuals to the weights' dtype.
+        """
+        state_dict = copy.copy(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        with torch.no_grad(), guard:
+            self._current(state=False).load_state_dict(state_dict)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    @property
+    def steps(self) -> int:
+        """How many steps were applied."""
+        with torch.no_grad(), guard:
+            return self._current().core.steps
+
+    @property
+    def state_nbytes(self) -> int:
+        with torch.no_grad(), guard:
+            (adapter := self._current()).follow_options()
+            return adapter.core.state_nbytes
+
+    def ema(self) -> list[torch.Tensor]:
+        """A copy of each weight's running average, in the order of the weights."""
+        if all(group["ema_decay"] is None for group in self.param_groups):
+            raise ValueError("there is no average of the weights; pass ema_decay to the optimizer")
+        return [
+            self.state.get(p, {})
+            .get("ema", p.detach())
+            .to(p.device, torch.promote_types(p.dtype, torch.float32), copy=True)
+            for p in all_params(self.param_groups)
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._adapter:
+            self._adapter.require_whole()
+            self._adapter.settle_header()
+        # A queue cannot be copied, so the copy takes the default one.
+        return super().__getstate__() | {"_settings": self._settings | {"queue": None}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset()
+        super().__setstate__(state)
+
+    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
+        with torch.no_grad(), guard:
+            (adapter := self._current()).follow_options()
+            return adapter.call(name, *arguments, **options)
+
+    def _current(self, state: bool = True) -> TorchAdapter:
+        """The adapter, once it has caught up with what was done to the weights and the state.
+
+        Weights that went to another device, or were taken out of a group, need a new one. It
+        starts from nothing, and takes in the old one's state as it would any other.
+        """
+        if self._adapter and self._adapter.follow_weights():
+            if state:
+                self._adapter.follow_state()
+            return self._adapter
+        if self._adapter:
+            self._adapter.settle_header()
+            if self._settings["scaler"]:
+                self._settings["scaler"]._serve(None)
+        (adapter := self._new_adapter()).follow_state(inherits=True)
+        self._adapter = adapter
+        return adapter
+
+    def _new_adapter(self) -> TorchAdapter:
+        options, params = dict(self._settings), all_params(self.param_groups)
+        trained = trained_among(params, self.state) or range(len(params))
+        device = views.local(params[trained[0]]).device if params else torch.device("cpu")
+        kind = (
+            Offload if options.pop("offload") else TorchAdapter if device.type == "cpu" else InPlace
+        )
+        try:
+            if device.type == "meta":
+                raise ValueError(
+                    f"{labels_of(self.param_groups)[trained[0]]} is on meta, which has no memory "
+                    "to step or to offload=True"
+                )
+            return kind(self, device, trained, options)
+        except UnavailableError as reason:
+            raise ValueError(
+                f"{labels_of(self.param_groups)[trained[0]]} is on {device}, where it cannot be "
+                f"stepped in place ({reason}); pass offload=True to step it through host memory"
+            ) from None
+
+    def _refuse_global(self, group: Mapping[str, Any]) -> None:
+        # ZeroRedundancyOptimizer repeats the constructor's keywords in each group, and copies them.
+        for name in (GLOBAL.keys() & group.keys()) - {"scaler"}:
+            if group[name] != self._settings[name]:
+                refuse_unknown("a group", [name], {})
+
+
+def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    tensors = {name: torch.from_numpy(array) for name, array in entry.items()}
+    shape = views.local(param).shape
+    return {
+        name: sharding.like(param, tensor) if tensor.ndim and tensor.shape == shape else tensor
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,187 @@
+"""clopt.tinygrad, eagerly and under TinyJit."""
+
+import numpy as np
+import pytest
+import table
+from support import joined, normal
+from tinygrad import Context, Tensor, TinyJit, dtypes, nn
+
+import clopt
+import clopt.tinygrad
+from clopt._tinygrad import drivers
+
+
+@pytest.fixture(autouse=True)
+def on_opencl():
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        yield
+
+
+class Model:
+    def __init__(self):
+        self.first, self.norm, self.last = nn.Linear(4, 6), nn.BatchNorm(6), nn.Linear(6, 2)
+        for k, layer in enumerate((self.first, self.last)):
+            layer.weight, layer.bias = map(
+                Tensor, normal([layer.weight.shape, layer.bias.shape], k)
+            )
+
+    def __call__(self, x):
+        return (self.last(self.norm(self.first(x).tanh())) - 1).square().mean()
+
+    def values(self):
+        return joined(t.numpy() for t in nn.state.get_parameters(self))
+
+
+def train(make, jit, after=lambda model, optimizer, step: None, together=False):
+    model = Model()
+    optimizer = make(nn.state.get_parameters(model))
+
+    def iteration(x):
+        optimizer.zero_grad()
+        loss = model(x).backward()
+        if together:
+            return loss.realize(*optimizer.schedule_step())
+        loss.realize(*(p.grad for p in optimizer.params))
+        optimizer.step()
+        return loss
+
+    run, losses = TinyJit(iteration) if jit else iteration, []
+    for step in range(6):
+        losses.append(run(Tensor(normal([(5, 4)], step)[0]).realize()).item())
+        after(model, optimizer, step)
+    return np.r_[losses, model.values()], optimizer
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("together", [False, True])
+def test_follows_tinygrad_with_batch_norm_and_a_scheduler(jit, together):
+    def schedule(model, optimizer, step):
+        if step >= 2:
+            optimizer.lr.assign(Tensor([0.1 / step])).realize()
+
+    got, optimizer = train(lambda p: clopt.tinygrad.AdamW(p, 0.05), jit, schedule, together)
+    wanted, _ = train(lambda p: nn.optim.AdamW(p, 0.05), jit, schedule, True)
+    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5)
+    assert optimizer.steps == 6
+
+
+def test_in_a_group_under_the_jit():
+    def group(module):
+        return lambda p: nn.optim.OptimizerGroup(module.SGD(p[:2], 0.05), nn.optim.Adam(p[2:]))
+
+    got, wanted = (train(group(module), jit=True)[0] for module in (clopt.tinygrad, nn.optim))
+    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5)
+
+
+def test_weights_that_were_loaded_are_followed():
+    def reload(model, optimizer, step):
+        if step == 2:
+            nn.state.load_state_dict(model, nn.state.get_state_dict(Model()), verbose=False)
+
+    got, wanted = (train(module.Adam, False, reload)[0] for module in (clopt.tinygrad, nn.optim))
+    np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", table.TABLE)
+def test_every_optimizer_is_its_core(name):
+    tensors, arrays = list(map(Tensor, table.weights())), table.weights()
+    optimizer = getattr(clopt.tinygrad, name)(tensors, **table.options_of(name))
+    core = getattr(clopt, name)(arrays, **table.options_of(name))
+    for step in range(3):
+        core.step(grads := table.gradients(step))
+        for tensor, grad in zip(tensors, grads, strict=True):
+            tensor.grad = None if grad is None else Tensor(grad)
+        optimizer.step()
+    np.testing.assert_allclose(joined(t.numpy() for t in tensors), joined(arrays), atol=1e-6)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_shared_buffers_and_gradients_and_a_schedule(jit):
+    a, b, eye, idle = Tensor.ones(2, 2), Tensor.ones(2, 2), Tensor.eye(2), Tensor.ones(1)
+    optimizer = clopt.tinygrad.SGD([a, b, eye, idle, a], clopt.schedules.step_decay(1, 1, 0.5))
+
+    def iteration():
+        optimizer.zero_grad()
+        (a + b + 2 * eye).sum().backward()
+        optimizer.step()
+
+    run = TinyJit(iteration) if jit else iteration
+    for _ in range(4):
+        run()
+    assert (a.tolist(), b.tolist(), idle.item()) == ([[-0.875] * 2] * 2, [[-0.875] * 2] * 2, 1)
+    np.testing.assert_array_equal(eye.numpy(), np.eye(2) - 3.75)
+    assert optimizer.lr.item() == 0.0625
+
+
+def test_narrow_weights_by_name_and_a_resume(tmp_path):
+    def make(values):
+        p = Tensor(values).cast(dtypes.bfloat16)
+        return p, clopt.tinygrad.AdamW(
+            {"w": p}, 0.1, master_bits=24, state_dtype="int8", ema_decay=0.5
+        )
+
+    def step(p, optimizer):
+        p.grad = Tensor(normal([64], optimizer.steps)[0])
+        optimizer.step()
+        return p.float().numpy()
+
+    weights = step(*(first := make(normal([64])[0])))
+    first[1].save(tmp_path / "state")
+    (second := make(weights))[1].load(tmp_path / "state")
+    np.testing.assert_array_equal(step(*second), step(*first))
+    np.testing.assert_array_equal(second[1].ema()["w"].numpy(), first[1].ema()["w"].numpy())
+
+
+def test_another_device_is_refused():
+    with pytest.raises(ValueError, match="DEV=CL"):
+        clopt.tinygrad.SGD([Tensor([1.0], device="PYTHON")])
+
+
+def test_tinygrads_own_checkpoint_holds_the_state():
+    def make():
+        return clopt.tinygrad.Adam([Tensor([1.0, 2.0])], clopt.schedules.linear(0.5, 9))
+
+    def go(optimizer, grads):
+        for grad in grads:
+            optimizer.params[0].grad = Tensor([grad, 1.0])
+            optimizer.step()
+        return optimizer.params[0].tolist(), optimizer.steps
+
+    go(first := make(), [3.0, 5.0])
+    saved = {name: Tensor(t.numpy()) for name, t in nn.state.get_state_dict(first).items()}
+    nn.state.load_state_dict(second := make(), saved, verbose=False)
+    assert go(second, [-1.0, -2.0]) == go(first, [-1.0, -2.0])
+
+
+def test_views_of_weights_and_weights_that_become_views():
+    w = Tensor([[1.0, 2.0], [3.0, 4.0]]).realize()
+    tied, optimizer = w.T, clopt.tinygrad.SGD([w], 1.0)
+    tied.sum().backward()
+    optimizer.step()
+    assert tied.tolist() == [[0, 2], [1, 3]]
+    w.replace(Tensor([[1.0, 2.0], [3.0, 4.0]]).realize().T)
+    w.grad = Tensor.ones(2, 2)
+    Tensor.realize(*optimizer.schedule_step())
+    assert w.tolist() == [[0, 2], [1, 3]]
+    w.replace(w.cast(dtypes.bfloat16))
+    with pytest.raises(TypeError, match="before creating"):
+        optimizer.step()
+
+
+def test_an_equal_expression_is_not_trained_along():
+    base = Tensor([1.0, 2.0]).realize()
+    w, other = base * 2, base * 2
+    optimizer = clopt.tinygrad.SGD([w], 1.0)
+    w.grad = Tensor.ones(2)
+    optimizer.step()
+    assert (w.tolist(), other.tolist()) == ([1, 3], [2, 4])
+
+
+def test_an_assigned_rate_keeps_the_groups_in_proportion():
+    a, b = Tensor([0.0]), Tensor([0.0])
+    optimizer = clopt.tinygrad.SGD([{"params": [a]}, {"params": [b], "lr": 0.25}], 1.0)
+    optimizer.lr *= 0.5
+    a.grad = b.grad = Tensor([1.0])
+    optimizer.step()
+    assert (a.item(), b.item()) == (-0.5, -0.125)

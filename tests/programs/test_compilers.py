@@ -1,0 +1,118 @@
+"""Every template through other vendors' compilers, which need no GPU."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import table
+from support import FORMATS, device, normal, run
+
+import clopt
+from clopt._devices.profile import CPU, VENDORS
+from clopt._launch import cache, plan
+from clopt._launch.kernel import source_of
+from clopt._lru import LRU
+from clopt._programs.render import KERNELS
+
+ROCM = next(Path("/usr/lib").glob("*/amdgcn/bitcode"), None)  # Debian's rocm-device-libs
+CLANG = shutil.which("clang-15") or shutil.which("clang")
+
+
+def launch_everything():
+    shapes = [(4, 4), (4,)]
+    for name in table.TABLE:
+        params = clopt.to_device(normal(shapes))
+        optimizer = getattr(clopt, name)(params, **table.options_of(name))
+        optimizer.step(clopt.zeros_like(params))
+    optimizer.eval()
+    optimizer.train()
+    for dtype, storage in list(FORMATS.values())[2:]:
+        params = [device(np.ones((4, 4)), dtype)]
+        optimizer = clopt.AdamW(params, scaler=clopt.LossScaler(), ema_decay=0.5, **storage)
+        optimizer.step([clopt.zeros_like(params[0]).T], zero_grads=True)
+        clopt.AdamW(params, **storage).step(clopt.zeros_like(params))
+    optimizer.ema()
+    x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
+    for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
+        function(x, 1)
+    clopt.grad_norm(x, np.inf)
+    clopt.accumulate(x, y)
+    for loss in ("mse_loss", "half_squared_error", "l1_loss", "huber_loss", "bce_with_logits"):
+        getattr(clopt, loss)(x, y, grad=x)
+    clopt.cross_entropy(x, [0, 1], grad=x, weight=y[0], label_smoothing=0.1, softcap=1)
+    clopt.cross_entropy(x.T, y.T, grad=x.T, reduction="none")
+    for dtype, classes in (("float32", 10), ("float32", 50257), ("bfloat16", 50257)):
+        clopt.cross_entropy(x := device(np.ones((2, classes)), dtype), [0, 1], grad=x)
+
+
+@pytest.fixture
+def programs(impose, monkeypatch, tmp_path):
+    """The programs of every template as files, by the options that each is built with."""
+
+    def programs(profile):
+        impose(profile)
+        found = {}
+
+        def record(self, kernel, *_):
+            source = source_of(kernel, profile)
+            found[source.text] = kernel, source
+
+        monkeypatch.setattr(plan.Plan, "_add_launches", record)
+        monkeypatch.setattr(cache, "_shared", LRU(1))
+        launch_everything()
+        lines = [line for _, source in found.values() for line in source._lines if line.origin]
+        unused = set(KERNELS.rglob("*.j2")) - {Path(line.origin[0]) for line in lines}
+        # The first is no pass, and the rest leave no whole line of their own.
+        assert {p.name.split(".")[0] for p in unused} <= {
+            "probe",
+            "adamw",
+            "decoupled_decay",
+            "entry",
+            "cross_entropy_gpu" if profile.serial else "cross_entropy_cpu",
+        }
+        files = {}
+        for k, (kernel, source) in enumerate(found.values()):
+            (path := tmp_path / f"{k}_{kernel.name}.cl").write_text(source.text)
+            files.setdefault(("-cl-std=CL1.2", *kernel.flags(profile)), []).append(path)
+        return files
+
+    return programs
+
+
+@pytest.mark.skipif(not CLANG, reason="needs clang")
+@pytest.mark.parametrize(
+    "profile", [CPU, VENDORS["apple"], VENDORS["nvidia"]], ids=["cpu", "portable", "nvidia"]
+)
+def test_strict_opencl_c_without_extensions(programs, tmp_path, profile):
+    strict = ["-target", "spir", "-fsyntax-only", "-Werror", "-Wdouble-promotion"]
+    strict += ["-Xclang", "-cl-ext=-cl_khr_fp64,-cl_khr_fp16"]
+    strict += ["-cl-no-stdinc", "-include", "opencl-c.h"]  # clang 14's own ties vload_half to fp16.
+    for files in programs(profile).values():
+        assert not [file for file in files if re.search(r"\bdouble", file.read_text())]
+        run(CLANG, "-cl-std=CL1.2", *strict, *files, cwd=tmp_path)
+
+
+@pytest.mark.skipif(not (CLANG and ROCM), reason="needs clang and rocm-device-libs")
+@pytest.mark.parametrize("gpu", ["gfx1030", "gfx90a"])
+def test_amd_spills_nothing(programs, tmp_path, gpu):
+    target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={gpu}", f"--rocm-device-lib-path={ROCM}"]
+    for options, files in programs(VENDORS["amd"]).items():
+        run(CLANG, *options, *target, "-O3", "-S", *files, cwd=tmp_path)
+        for file in files:
+            assembly = file.with_suffix(".s").read_text()
+            costs = re.findall(
+                r"\.([sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", assembly
+            )
+            assert [count for _, count in costs] == ["0"] * 3, (file, costs)
+
+
+@pytest.mark.skipif(not shutil.which("ocloc"), reason="needs ocloc, from intel-opencl-icd")
+def test_intels_gpu_compiler_has_nothing_to_say(programs, tmp_path):
+    """It would warn of a spill."""
+    for options, files in programs(VENDORS["intel"]).items():
+        for file in files:
+            command = ["compile", "-file", file, "-device", "dg2", "-options", " ".join(options)]
+            done = run("ocloc", *command, cwd=tmp_path)
+            assert (done.stdout + done.stderr).strip() == "Build succeeded.", file
