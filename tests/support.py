@@ -1,5 +1,6 @@
 """Small helpers that several test files share."""
 
+import linecache
 import os
 import socket
 import subprocess
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import clopt
 from clopt._arrays import _on_host
 
 ROOT = Path(__file__).parent.parent
+_SOURCE = str(Path(clopt.__file__).parent) + os.sep
 BF16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES = ["float32", "float64", "float16", "bfloat16"]
 
@@ -30,6 +33,14 @@ FORMATS = {
         {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8", "seed": 5},
     ),
 }
+
+
+_contexts = []  # Intel's runtime voids a context that only its queues refer to.
+
+
+def queue_in_another_context():
+    _contexts.append(cl.Context([clopt.default_queue().device]))
+    return cl.CommandQueue(_contexts[-1])
 
 
 def device(values, dtype="float32"):
@@ -105,3 +116,28 @@ def mpiexec(ranks, script, *arguments):
     where = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo", "-n", ranks]
     transport = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     return run(launcher, *where, sys.executable, "-m", "mpi4py", script, *arguments, **transport)
+
+
+def interrupted(call, line, error=KeyboardInterrupt):
+    """Raise in place of the n-th line of clopt that the call runs. Returns how many it ran."""
+    ran = 0
+
+    def trace(frame, event, _):
+        nonlocal ran
+        if not frame.f_code.co_filename.startswith(_SOURCE):
+            return None
+        # A `with` line also runs just before its lock is released, where Python takes no signal.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if event == "line" and not text.lstrip().startswith("with ") and (ran := ran + 1) == line:
+            raise error
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except error:
+        assert ran == line
+    finally:
+        sys.settrace(before)
+    return ran

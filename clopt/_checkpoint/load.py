@@ -73,7 +73,7 @@ def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], S
     }
     with checking():
         lr = merged["lr"] if "lr" in kept else _checks.number("lr", merged["lr"])
-        below = "lr" not in kept and lr < 0
+        below = "lr" not in kept and lr <= 0
         return *group.checked(merged | {"lr": group.options["lr"] if below else lr}), lr
 
 

@@ -99,7 +99,7 @@ def match(params: Params, saved: object) -> Checkpoint:
     states, groups = field(saved, "state", Mapping), field(saved, "param_groups", Sequence)
     # A trip through JSON or YAML may have made strings of the keys.
     homes = {str(key): k for k, g in enumerate(groups) for key in field(g, "params", Sequence)}
-    entries = {str(key): entry or {} for key, entry in states.items()}
+    entries = {str(key): entry for key, entry in states.items() if entry is not None}
     if len(groups) != len(params.groups):
         raise CheckpointError(
             f"the state was saved with {len(groups)} groups, not {len(params.groups)}"

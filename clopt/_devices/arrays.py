@@ -1,9 +1,8 @@
 """pyopencl's arrays: whose they are, where their memory is, and the events that they carry."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import chain, repeat
-from operator import attrgetter, setitem
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import pyopencl as cl
@@ -15,7 +14,6 @@ from clopt._devices.opencl import OpenCLDevice, Queue, device_of
 
 DeviceArray: TypeAlias = Array
 
-_BUFFER, _OFFSET = attrgetter("base_data"), attrgetter("offset")
 _OF_ARRAY = attrgetter("shape", "strides", "dtype", "offset", "context")
 _OF_BUFFER = attrgetter("size", "flags")
 
@@ -75,12 +73,12 @@ def locate(label: str, array: Array, low: int, high: int, writes: bool) -> tuple
 
 def whereabouts(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
     """What changes when an array is given other memory."""
-    return list(map(_BUFFER, arrays)), list(map(_OFFSET, arrays))
+    return [array.base_data for array in arrays], [array.offset for array in arrays]
 
 
 def likeness(arrays: Sequence[Array]) -> tuple[Any, ...] | None:
     """All that the checks look at, but which buffers they are. None for unusual arrays."""
-    buffers = list(map(_BUFFER, arrays))
+    buffers = [array.base_data for array in arrays]
     if not all(
         isinstance(b, cl.MemoryObjectHolder) and not b.associated_memobject for b in buffers
     ):  # type: ignore[attr-defined]
@@ -107,7 +105,8 @@ class EventLists:
     def record(self, done: Event) -> None:
         """Replace each list by `done`, which follows all of it. `Array.add_event` would block."""
         if self._untouched:
-            deque(map(setitem, self.lists, repeat(0), repeat(done)), maxlen=0)
+            for events in self.lists:
+                events[0] = done
         else:
             for events in self.lists:
                 events[:] = [*filter(_is_unfinished_copy, events), done]

@@ -80,7 +80,7 @@ class Device(ABC):
 
     @abstractmethod
     def submit(self, events: Sequence[Event]) -> None:
-        """Start the commands that gave these events, and look out for their failure."""
+        """Start the commands that gave these events, look out for their failure, and check."""
 
     @abstractmethod
     def check(self) -> None:

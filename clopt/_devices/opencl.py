@@ -46,7 +46,7 @@ class OpenCLDevice(Device):
         self._side = cl.CommandQueue(self.context, queue.device)
         # Events not yet seen to end. Dropping that of a copy would wait for it.
         self._unchecked: deque[cl.Event] = deque()
-        self._checking = threading.Lock()
+        self._checking, self._failed = threading.RLock(), False
         _alive.add(self)
 
     def empty(self, nbytes: int) -> Buffer:
@@ -98,6 +98,8 @@ class OpenCLDevice(Device):
         return partial(cl.enqueue_marker, self.queue)
 
     def follow(self, events: Sequence[Event]) -> None:
+        if self._failed:
+            self.check()
         for barrier in self._fence:
             barrier()
         if events and (foreign := [e for e in events if e.command_queue != self.queue]):
@@ -108,6 +110,7 @@ class OpenCLDevice(Device):
     def submit(self, events: Sequence[Event]) -> None:
         self.queue.flush()
         self._unchecked.extend(events)
+        self.check()  # Here, while the device is busy, it costs a step no time.
 
     def check(self) -> None:
         unchecked = self._unchecked
@@ -116,6 +119,7 @@ class OpenCLDevice(Device):
                 unchecked[-_MOST_AHEAD // 2].wait()
             while unchecked and (status := unchecked[0].command_execution_status) <= _COMPLETE:
                 if status != _COMPLETE:
+                    self._failed = True
                     raise DeviceError(
                         f"a command failed on {self.name} (status {status}), so the weights and "
                         "state on its queue cannot be trusted; start again from a checkpoint"

@@ -46,14 +46,16 @@ class PlanCache:
         arrays: Sequence[Any],
         gather: Callable[[Bindings], None],
         fill: Callable[[Plan, list[View]], None],
+        trusted: bool = False,
     ) -> tuple[Plan, Bindings]:
         """`gather` checks the arrays, and adds those that are not None to the bindings.
 
         `fill` gets their views, and must depend on nothing else but the purpose and the gaps.
+        `trusted` arrays are never changed in place.
         """
         identity = (purpose, *map(id, arrays))
         same = self._same.get(identity)
-        if same and (plan := same[0]()) and same[2].matches(arrays):
+        if same and (plan := same[0]()) and (trusted or same[2].matches(arrays)):
             return plan, same[1]
         present = [array for array in arrays if array is not None]
         form, memory = self._glance(present)
@@ -71,7 +73,8 @@ class PlanCache:
                 used = bindings.buffers + bindings.addresses[len(self._addresses) :]
                 self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
         if not bindings.staged:
-            self._remember(identity, arrays, plan, bindings)
+            fingerprint = Fingerprint(() if trusted else arrays, addresses=False)
+            self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
         return plan, bindings
 
     def _glance(self, arrays: list[Any]) -> tuple[Hashable, list[Any]]:
@@ -103,7 +106,7 @@ class PlanCache:
         return plan
 
     def _remember(
-        self, identity: Hashable, arrays: Sequence[Any], plan: Plan, bindings: Bindings
+        self, identity: Hashable, arrays: Sequence[Any], call: tuple[object, ...]
     ) -> None:
         """Keep the call until one of its arrays dies: that frees memory, and an id for reuse."""
         owner = weakref.ref(self)
@@ -116,9 +119,7 @@ class PlanCache:
             watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
         except TypeError:  # A NumPy scalar cannot be watched.
             return
-        self._keep(
-            self._same, identity, (weakref.ref(plan), bindings, Fingerprint(arrays), watchers)
-        )
+        self._keep(self._same, identity, (*call, watchers))
 
     def _keep(self, entries: dict[Hashable, Any], key: Any, value: object) -> None:
         """A key has about one item for each tensor."""

@@ -21,7 +21,6 @@ class Run:
         self, plan: Plan, bindings: Bindings, arguments: Mapping[str, Any], *beside: Bindings
     ) -> None:
         self._plan, self._bindings = plan, (bindings, *beside)
-        plan.device.check()
         self.result = None if plan.result is None else Result(plan.device, plan.result)
         if self.result:
             arguments = {**arguments, "result": self.result.buffer}

@@ -46,7 +46,7 @@ __all__ = [
 class Adapter(Framework):
     """A subclass answers as a `Framework`, and may call these. `core` is its optimizer."""
 
-    watches_weights = True
+    watches_arrays = True
 
     def create(self, kind: type[Optimizer], *arguments: Any, **options: Any) -> None:
         # In a cycle, the state would outlive the optimizer until the next collection.

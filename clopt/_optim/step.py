@@ -127,7 +127,8 @@ class Stepper:
             present = [index for index, grad in enumerate(grads) if grad is not None]
             self._fill(plan, dict(zip(present, views, strict=True)), parts)
 
-        found = self._plans.find(parts, grads, partial(self._gather, grads, parts), fill)
+        gather, trusted = partial(self._gather, grads, parts), self._params.framework.watches_arrays
+        found = self._plans.find(parts, grads, gather, fill, trusted)
         arguments = self.clipping.arguments | {"grad_scale": grad_scale}
         return Run(*found, arguments, self._weights, *self.clipping.bindings)
 

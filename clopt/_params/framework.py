@@ -22,7 +22,7 @@ class Framework:
     """`lend`, `reclaim`, a bucket's actions and the two notices must be safe to repeat."""
 
     whole_model = True  # Otherwise it may pass only some of a model's tensors, or none.
-    watches_weights = False  # It hands over any weight that has changed.
+    watches_arrays = False  # For a tensor that has changed, it passes another array.
     buckets: Sequence[Bucket] = ()  # Without any, all weights are updated at once.
     # Adds up, in place, the squares of all ranks that share out the weights.
     sum_across: Callable[[NDArray[Any]], None] | None = None
@@ -45,10 +45,10 @@ class Framework:
         """All that it does with them has been enqueued."""
 
     def weights_changed(self, which: Sequence[object], result: Any) -> None:
-        """The last part of a step, which has a `StepResult`, or of a change of mode.
+        """A step, which has a `StepResult`, or a change of mode has been enqueued.
 
         `which` has None for each weight that was left alone.
         """
 
     def state_changed(self, indices: Sequence[int]) -> None:
-        """The last part of any other change, which gave these weights other state."""
+        """Any other change has been made, which gave these weights other state."""

@@ -39,7 +39,7 @@ class Params:
         self.occupied = Occupied()
         self.version = 0  # Plans made for an earlier one are void.
         self._indices: dict[str, int] = {}  # of the weights that came with a name
-        self._watched: tuple[int, list[Any], Fingerprint] = (-1, [], Fingerprint([]))
+        self._watched: tuple[int, list[Any], Fingerprint] = (-1, [], Fingerprint([], False))
         self._change, self._torn = Change(), False
 
     @property
@@ -51,7 +51,7 @@ class Params:
     ) -> None:
         """Run the actions whole or not at all, and then give the framework its notice."""
         self._torn |= self._change.torn
-        self._change = Change([*actions, self.framework.reclaim, notice], started)
+        self._change = Change([*actions, notice, self.framework.reclaim], started)
         try:
             self.framework.lend()
             self._change.make()
@@ -109,8 +109,6 @@ class Params:
         """Follow weights that changed in place, and the user's edits of the groups."""
         self.require_whole()
         self.follow_weights()
-        if len(self.live) != len(self.groups):
-            raise ValueError("param_groups cannot grow or shrink by an edit; use add_param_group")
         edits = {
             k: found for k, group in enumerate(self.groups) if (found := group.edits(self.live[k]))
         }
@@ -128,14 +126,16 @@ class Params:
                 adopt()
 
     def follow_weights(self) -> None:
+        if len(self.live) != len(self.groups):
+            raise ValueError("param_groups cannot grow or shrink by an edit; use add_param_group")
         version, arrays, fingerprint = self._watched
-        if self.framework.watches_weights or (
+        if self.framework.watches_arrays or (
             version == self.version and fingerprint.matches(arrays)
         ):
             return
         arrays = [param.weight.array for param in self.all]
         self.set_weights(dict(enumerate(arrays)))
-        self._watched = self.version, arrays, Fingerprint(arrays)
+        self._watched = self.version, arrays, Fingerprint(arrays, addresses=True)
 
     def set_weights(self, arrays: Mapping[int, Any]) -> None:
         """Step these arrays from now on. State follows another layout or dtype, but no shape."""
@@ -153,7 +153,7 @@ class Params:
 
         def move() -> None:
             self.occupied, rest = occupied, iter(weights)
-            for group, live in zip(self.groups, self.live, strict=False):
+            for group, live in zip(self.groups, self.live, strict=True):
                 group.arrays = [next(rest).array for _ in group.arrays]
                 live["params"] = list(group.arrays)
 

@@ -16,7 +16,9 @@ host_address = attrgetter("ctypes.data")
 class Fingerprint:
     """All that NumPy lets its user change, and the memory that device arrays point to."""
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
+    def __init__(self, arrays: Sequence[Any], addresses: bool) -> None:
+        """`addresses` are slow to read. NumPy moves no array to which there is a weak reference."""
+        self._addresses = addresses
         self._on_device = [isinstance(array, DeviceArray) for array in arrays]
         self._on_host = [isinstance(array, np.ndarray) for array in arrays]
         self._all_on_device = all(self._on_device)
@@ -31,4 +33,5 @@ class Fingerprint:
             return whereabouts(arrays)
         on_host = list(compress(arrays, self._on_host))
         on_device = whereabouts(list(compress(arrays, self._on_device)))
-        return on_device, list(map(host_form, on_host)), list(map(host_address, on_host))
+        addresses = list(map(host_address, on_host)) if self._addresses else []
+        return on_device, list(map(host_form, on_host)), addresses

@@ -41,7 +41,7 @@ class InPlace(TorchAdapter):
     def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         if any(isinstance(self.tensors[index], DTensor) for index in weights):
             raise UnavailableError("sharded weights cannot be moved")
-        views.refuse_ties((self._label(index), self.tensors[index]) for index in self._trained)
+        views.refuse_ties(self._labelled())
         self._move([weight for weight in weights.values() if not self._gpu.locate(weight)])
         dtypes = {k: getattr(w, "grad_dtype", None) or w.dtype for k, w in weights.items()}
         spaces = self._gpu.allocate([w.numel() * dtypes[k].itemsize for k, w in weights.items()])

@@ -10,7 +10,7 @@ import torch
 
 from clopt._optim.adapter import Bucket
 from clopt.torch import _views as views
-from clopt.torch._adapter import TorchAdapter
+from clopt.torch._on_host import OnHost
 
 _BUCKETS = 8
 _LEAST_BUCKET = 2**20  # elements
@@ -56,7 +56,7 @@ def _wait(event: Any) -> None:
         event.synchronize()
 
 
-class Offload(TorchAdapter):
+class Offload(OnHost):
     """While one bucket is stepped, later ones come down and earlier ones go back up."""
 
     def __init__(self, optimizer: Any, device: torch.device, *rest: Any) -> None:
@@ -66,7 +66,7 @@ class Offload(TorchAdapter):
         super().__init__(optimizer, device, *rest)
 
     def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
-        views.refuse_ties((self._label(k), views.local(self.tensors[k])) for k in self._trained)
+        views.refuse_ties(self._labelled())
         for index, weight in weights.items():
             self._weights[index] = _pinned_like(weight, weight.dtype), weight.detach()
             self._grads.pop(index, None)

@@ -15,9 +15,11 @@ from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
-from clopt.torch._adapter import HEADER, TorchAdapter, all_params, labels_of, trained_among
+from clopt.torch._adapter import HEADER, TorchAdapter
 from clopt.torch._in_place import InPlace
 from clopt.torch._offload import Offload
+from clopt.torch._on_host import OnHost
+from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
 
 class TorchOptimizer(torch.optim.Optimizer):
@@ -175,20 +177,16 @@ class TorchOptimizer(torch.optim.Optimizer):
         options, params = dict(self._settings), all_params(self.param_groups)
         trained = trained_among(params, self.state) or range(len(params))
         device = views.local(params[trained[0]]).device if params else torch.device("cpu")
-        kind = (
-            Offload if options.pop("offload") else TorchAdapter if device.type == "cpu" else InPlace
-        )
+        label = label_of(names_of(self.param_groups), trained[0]) if params else ""
+        if device.type == "meta":
+            raise ValueError(f"{label} is on meta, which has no memory to step or to offload=True")
+        kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else InPlace
         try:
-            if device.type == "meta":
-                raise ValueError(
-                    f"{labels_of(self.param_groups)[trained[0]]} is on meta, which has no memory "
-                    "to step or to offload=True"
-                )
             return kind(self, device, trained, options)
         except UnavailableError as reason:
             raise ValueError(
-                f"{labels_of(self.param_groups)[trained[0]]} is on {device}, where it cannot be "
-                f"stepped in place ({reason}); pass offload=True to step it through host memory"
+                f"{label} is on {device}, where it cannot be stepped in place ({reason}); "
+                "pass offload=True to step it through host memory"
             ) from None
 
     def _refuse_global(self, group: Mapping[str, Any]) -> None:

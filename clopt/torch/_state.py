@@ -5,7 +5,7 @@ or empty, a resume through them would be silently wrong.
 """
 
 import weakref
-from collections.abc import Iterable, KeysView, Mapping, MutableMapping, Sequence
+from collections.abc import KeysView, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -24,9 +24,9 @@ State = MutableMapping[torch.Tensor, Any]
 Where = tuple[StateArray, View]
 
 
-def _identities(state: State) -> list[int]:
+def _members(state: State) -> list[object]:
     entries = [entry for entry in state.values() if isinstance(entry, dict)]
-    return list(map(id, chain(state, *entries, *map(dict.values, entries))))
+    return list(chain(state, *map(dict.values, entries)))
 
 
 class VisibleState:
@@ -35,16 +35,13 @@ class VisibleState:
         self._keys, self._arenas = keys, arenas
         # For each weight and key: where the state is, the tensor for it, and that one's facts.
         self._shown: dict[int, dict[str, tuple[Where, torch.Tensor, object]]] = {}
-        self._watched: tuple[list[int], list[torch.Tensor], object] | None = None
-        self._counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
-        self.growing: set[int] = set()  # A step may yet add to these entries.
+        self._watched: tuple[list[object], list[torch.Tensor], views.Watch] | None = None
+        self.counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
+        self.complete: set[int] = set()  # A step adds nothing to these entries.
 
     @property
     def shown(self) -> KeysView[int]:
         return self._shown.keys()
-
-    def expect(self, indices: Iterable[int]) -> None:
-        self.growing.update(indices)
 
     def own_part(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         return {key: views.local(value) for key, value in entry.items() if key in self._keys}
@@ -52,14 +49,14 @@ class VisibleState:
     def replaced(self, state: State, params: Sequence[torch.Tensor]) -> dict[int, dict[str, Any]]:
         """The entries in which someone has added, removed, replaced or reshaped a tensor."""
         if self._watched:
-            identities, tensors, facts = self._watched
-            if _identities(state) == identities and views.facts(tensors) == facts:
+            members, tensors, watch = self._watched
+            if views.identical(_members(state), members) and watch.unchanged(tensors):
                 return {}
         self._watched, found = None, {}
         for index, param in enumerate(params):
             entry, shown = state.get(param, {}), self._shown.get(index, {})
             if entry.keys() & self._keys != shown.keys() or not all(
-                entry[key] is tensor and views.facts([views.local(tensor)]) == facts
+                entry[key] is tensor and views.facts(views.local(tensor)) == facts
                 for key, (_, tensor, facts) in shown.items()
             ):
                 found[index] = self.own_part(entry)
@@ -67,7 +64,7 @@ class VisibleState:
             tensors = [
                 views.local(t) for shown in self._shown.values() for _, t, _ in shown.values()
             ]
-            self._watched = _identities(state), tensors, views.facts(tensors)
+            self._watched = _members(state), tensors, views.Watch(tensors)
         return found
 
     def show(
@@ -85,7 +82,7 @@ class VisibleState:
                 else:
                     tensor = self._tensor(*where)
                     visible = sharding.like(param, tensor) if where[0].per == 1 else tensor
-                    shown[key] = where, visible, views.facts([tensor])
+                    shown[key] = where, visible, views.facts(tensor)
             others = {k: v for k, v in state.get(param, {}).items() if k not in self._keys}
             if shown or others:
                 state[param] = {key: tensor for key, (_, tensor, _) in shown.items()} | others
@@ -100,14 +97,14 @@ class VisibleState:
         """A step count as torch's optimizers want it. It stays as live as the moments beside it."""
         count = torch.tensor(int(step), dtype=getattr(torch, step_dtype(int(step))), device="cpu")
         if isinstance(step, torch.Tensor) and step.dtype == torch.int64:
-            self._counts.append((weakref.ref(count), step))
+            self.counts.append((weakref.ref(count), step))
         return count
 
     def update_counts(self) -> None:
-        alive = [(count, step) for ref, step in self._counts if (count := ref()) is not None]
+        alive = [(count, step) for ref, step in self.counts if (count := ref()) is not None]
         for count, step in alive:
             count.copy_(step)
-        self._counts = [(weakref.ref(count), step) for count, step in alive]
+        self.counts = [(weakref.ref(count), step) for count, step in alive]
 
     def _tensor(self, array: StateArray, view: View) -> torch.Tensor:
         dtype = views.TORCH_DTYPES.get(array.dtype, torch.int64)  # A counter starts with its step.

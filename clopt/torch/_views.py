@@ -1,8 +1,8 @@
 """The same memory as a torch tensor and as an array, without a copy."""
 
 import ctypes
+import operator
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,33 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for 
 NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
 
 _ADDRESS_SPACE = memoryview((ctypes.c_char * (2**63 - 1)).from_address(1))
-_FACTS = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape"), attrgetter("dtype")
 
 
-def facts(tensors: Sequence[torch.Tensor]) -> list[list[object]]:
+def facts(tensor: torch.Tensor) -> object:
     """What `.data =`, `share_memory_()` and the like change, in a tensor that stays the same."""
-    return [list(map(fact, tensors)) for fact in _FACTS]
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def identical(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+class Watch:
+    """Whether the facts of many tensors are as they were. It may say no when they are."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._addresses = list(map(torch.Tensor.data_ptr, tensors))
+        # torch.compile's own check takes a quarter of the time that Python's would, but is private.
+        try:
+            guards: Any = torch._C._dynamo.guards.TensorGuards
+            self._check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        except (AttributeError, TypeError):
+            self._check = lambda *_: False
+
+    def unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return list(map(torch.Tensor.data_ptr, tensors)) == self._addresses and self._check(
+            *tensors
+        )
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,8 +2,11 @@
 
 import io
 import json
+import os
 import struct
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -293,3 +296,96 @@ def test_saving_and_loading_take_one_copy_of_the_state(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < 1.15 * optimizer.state_nbytes
+
+
+def test_a_finished_schedule_and_a_rate_below_zero_save_and_load(tmp_path):
+    optimizer = clopt.SGD([device([1])], [0.3, 0.2].__getitem__)
+    for _ in range(2):
+        optimizer.step([device([1])])
+    resumed = clopt.SGD([device([1])])
+    for rate in (0.2, -0.1):
+        optimizer.save(tmp_path / "state")
+        resumed.load(tmp_path / "state")
+        assert (resumed.lr, resumed.steps) == (rate, 2)
+        optimizer.param_groups[0]["lr"] = np.float64(-0.1)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs FIFOs")
+def test_only_regular_files_are_written_or_read(tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    (loop := tmp_path / "loop").symlink_to(loop)
+    optimizer = clopt.SGD([device([1])])
+    for path in (fifo, loop, tmp_path, tmp_path / ("x" * 300), "a\0b"):
+        for call in (optimizer.save, optimizer.load):
+            with pytest.raises(clopt.CheckpointError):
+                call(path)
+    assert (fifo.is_fifo(), loop.is_symlink(), len(list(tmp_path.iterdir()))) == (True, True, 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_file_is_synced_and_then_its_folder(tmp_path, monkeypatch):
+    synced, target = [], tmp_path.resolve() / "state"
+    monkeypatch.setattr(
+        os,
+        "fsync",
+        lambda fd: synced.append((Path(f"/proc/self/fd/{fd}").readlink(), target.exists())),
+    )
+    clopt.SGD([device([1])]).save(target)
+    assert (synced[0][0].suffix, synced[0][1]) == (".partial", False)
+    assert synced[1:] == [(target.parent, True)]
+
+
+def refuse_beyond_the_limits(folder):
+    """Run in a new process."""
+    import resource
+
+    def write(name, header, size=0):
+        with (path := Path(folder, name)).open("wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header.encode())
+            file.truncate(8 + len(header) + size)
+        return path
+
+    def about(text):
+        return json.dumps({"__metadata__": {"clopt": text}})
+
+    tensor = {"dtype": "F32", "shape": [5 * 2**30], "data_offsets": [0, 20 * 2**30]}
+    claims = json.dumps({"__metadata__": {"clopt": '{"version": 1}'}, "state.0.exp_avg": tensor})
+    files = {
+        write("deep", about("[" * 100_000 + "]" * 100_000)): "recursion",
+        write("65 deep", about("[" * 66 + "]" * 66)): "deeper than 64",
+        write("20 GiB", claims, 20 * 2**30): "more than the state",
+        write("long", about("[" + "[]," * 3_000_000 + "0]")): "too long",
+        write("at the limit", about("[" + "[]," * 2_700_000 + "0]")): 'lacks "version"',
+    }
+    optimizer = clopt.Adam([np.ones(4, np.float32)])
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, resource.RLIM_INFINITY))
+    for path, message in files.items():
+        with pytest.raises(clopt.CheckpointError, match=message):
+            optimizer.load(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_files_beyond_the_limits_are_refused_within_512_mib(tmp_path):
+    script = f"import test_checkpoints as t; t.refuse_beyond_the_limits({str(tmp_path)!r})"
+    python("-c", script, cwd=ROOT / "tests" / "checkpoint")
+
+
+def test_what_would_not_load_is_not_saved(tmp_path):
+    optimizer = clopt.SGD([device([1])])
+    for note in (object(), "x" * 9 * 2**20):
+        optimizer.param_groups[0]["note"] = note
+        with pytest.raises(clopt.CheckpointError):
+            optimizer.save(tmp_path / "state")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("error", [AttributeError, KeyError, TypeError])
+def test_a_bug_of_ours_is_not_blamed_on_the_checkpoint(monkeypatch, error):
+    def bug(*_):
+        raise error("ours")
+
+    optimizer = go(*make("AdamW", "float32"), range(1))
+    monkeypatch.setattr("clopt._params.state.fit", bug)
+    with pytest.raises(error, match="ours"):
+        optimizer.load_state_dict(optimizer.state_dict())

@@ -19,6 +19,7 @@ from pyopencl.array import Array
 from support import device, frozen, host, joined, python
 
 import clopt
+from clopt._devices import opencl
 
 
 @contextmanager
@@ -288,3 +289,35 @@ def test_a_failed_command_never_passes_as_a_step(monkeypatch, place):
         with pytest.raises(clopt.DeviceError, match="cannot be trusted"):
             call()
     assert len(launches) == count
+
+
+def test_the_host_runs_only_so_far_ahead(monkeypatch):
+    monkeypatch.setattr(opencl, "_MOST_AHEAD", 16)
+    params, grads = ([device(np.ones(2**20))] for _ in range(2))
+    optimizer, events = clopt.Adam(params), []
+    for _ in range(200):
+        optimizer.step(grads)
+        events.append(params[0].events[0])
+        assert sum(event.command_execution_status > 0 for event in events) <= 9
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_with_steps_in_flight_exits():
+    script = """
+import os, signal, sys, numpy as np, pyopencl as cl, clopt
+params, grads = ([clopt.to_device(np.ones(4, "f"))] for _ in range(2))
+optimizer = clopt.SGD(params, clopt.schedules.linear(1, 100))
+optimizer.step(grads)
+gate = cl.UserEvent(params[0].context)
+cl.enqueue_barrier(params[0].queue, wait_for=[gate])
+for _ in range(5):
+    optimizer.step(grads)
+if os.fork() == 0:
+    signal.alarm(20)
+    sys.exit(7)
+status = os.wait()[1]
+gate.set_status(cl.command_execution_status.COMPLETE)
+params[0].queue.finish()
+print(os.waitstatus_to_exitcode(status))
+"""
+    assert python("-c", script).stdout.strip() == "7"

@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from pyopencl.array import Array
-from support import device, frozen, joined
+from support import device, frozen, joined, queue_in_another_context
 
 import clopt
 
@@ -19,7 +19,7 @@ def read_only(array):
 
 
 def elsewhere():
-    queue = cl.CommandQueue(cl.Context([clopt.default_queue().device]))
+    queue = queue_in_another_context()
     return clopt.to_device(ones(), queue)
 
 

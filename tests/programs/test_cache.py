@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import environment, python
+from support import environment, python, queue_in_another_context
 
 import clopt
 from clopt._devices import compiler
@@ -95,6 +95,6 @@ def test_fast_math_is_refused_even_with_a_warm_cache(tmp_path):
 
 def test_a_driver_that_compiles_nothing_is_named(monkeypatch):
     monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-Dglobal=?")
-    queue = compiler.cl.CommandQueue(compiler.cl.Context([clopt.default_queue().device]))
+    queue = queue_in_another_context()
     with pytest.raises(clopt.DeviceError, match=r"cannot compile\. .*(Install|Start)"):
         compiler.program(queue, compiler.probe())

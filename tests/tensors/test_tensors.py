@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from pyopencl.array import Array
-from support import DTYPES, bits, device, host, joined, normal
+from support import DTYPES, bits, device, host, joined, normal, queue_in_another_context
 
 import clopt
 
@@ -114,7 +114,7 @@ def test_host_and_device_arrays_mix(host_memory):
 
 
 def test_a_users_own_context_and_sub_buffers():
-    queue = cl.CommandQueue(cl.Context([clopt.default_queue().device]))
+    queue = queue_in_another_context()
     whole = cl.array.to_device(queue, np.ones(4096, np.float32))
     halves = [Array(queue, 2048, "float32", data=whole.data[k : k + 8192]) for k in (0, 8192)]
     clopt.SGD(halves[1:], 0.5).step(halves[:1])

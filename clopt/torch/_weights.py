@@ -1,0 +1,206 @@
+"""Following a torch optimizer's weights, which may be frozen, thawed, moved or added to."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from clopt._devices.opencl import Queue, device_of
+from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of
+from clopt.torch import _sharding as sharding
+from clopt.torch import _views as views
+
+Groups = Sequence[dict[str, Any]]
+
+
+def all_params(groups: Groups) -> list[torch.Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def names_of(groups: Groups) -> list[str | None]:
+    return [n for g in groups for n in g.get("param_names") or [None] * len(g["params"])]
+
+
+def label_of(names: Sequence[str | None], index: int) -> str:
+    return f"params[{index if names[index] is None else names[index]!r}]"
+
+
+def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> list[int]:
+    return [
+        k for k, p in enumerate(params) if p.requires_grad or p.grad is not None or state.get(p)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+class Weights(Adapter, ABC):
+    """Call it with autograd off. Indices count all the optimizer's tensors, frozen or not."""
+
+    def __init__(
+        self, optimizer: Any, device: torch.device, trained: Sequence[int], options: dict[str, Any]
+    ) -> None:
+        self._optimizer, self._torch_device = weakref.proxy(optimizer), device
+        self._option_names = tuple(defaults_of(optimizer._kind._declaration))
+        self._opencl = device_of(self._queue(options["queue"]))
+        groups = optimizer.param_groups
+        self.tensors, self._names = all_params(groups), names_of(groups)
+        self._sizes = [len(group["params"]) for group in groups]
+        # For each weight that is trained: its facts as the core has it, and its memory. A weight
+        # that torch moves leaves that behind, still valid and still ours.
+        self._trained: dict[int, tuple[object, object]] = {}
+        self._sharded: dict[int, Any] = {}  # the arrays of such weights, by their ids
+        self._distributed = False
+        # The trained, the frozen, and a watch on the former. None after any change.
+        self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
+        self.whole_model = optimizer._zero is None and 0 < len(trained) == len(self.tensors)
+        with self._handing_over(trained) as arrays:
+            firsts = accumulate(self._sizes, initial=0)
+            own = [self._group(g, arrays, first) for g, first in zip(groups, firsts, strict=False)]
+            for group in own:  # A scheduler may have run past its end. It is a step that minds.
+                group["lr"] = max(group["lr"], 0.0) if type(group["lr"]) is float else group["lr"]
+            self.create(optimizer._kind, own, **options | {"queue": self._opencl.queue})
+            self._find_ranks()
+
+    @abstractmethod
+    def _queue(self, given: Queue | None) -> Queue: ...
+
+    @abstractmethod
+    def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        """What the core is to step in the place of these."""
+
+    @abstractmethod
+    def _state_was_replaced(self, indices: Iterable[int]) -> bool: ...
+
+    def follow_weights(self) -> bool:
+        """False if they have changed too much to be followed."""
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        count = len(self.core.param_groups)
+        self._forget_from(count)
+        if [len(group["params"]) for group in groups[:count]] != self._sizes or not views.identical(
+            all_params(groups[:count]), self.tensors
+        ):
+            return False
+        if self._watched and len(groups) == count:
+            trained, frozen, watch = self._watched
+            thawed = any(param.grad is not None or state.get(param) for param in frozen)
+            if not thawed and watch.unchanged(self._local(trained)):
+                return True
+        self._watched = None
+        frozen_at = [k for k in range(len(self.tensors)) if k not in self._trained]
+        changed = [
+            k
+            for k, (facts, _) in self._trained.items()
+            if facts != views.facts(views.local(self.tensors[k]))
+        ]
+        if changed and self._state_was_replaced(changed):
+            return False  # Someone has fitted the state to the new weight, or will be told to.
+        changed += [k for k in frozen_at if (p := self.tensors[k]).grad is not None or state.get(p)]
+        if not (self.hand_over(changed) and all(map(self._add, groups[count:]))):
+            return False
+        trained = [self.tensors[k] for k in self._trained]
+        frozen = [param for k, param in enumerate(self.tensors) if k not in self._trained]
+        self._watched = trained, frozen, views.Watch(self._local(trained))
+        return True
+
+    def add_last_group(self) -> bool:
+        """The short way, which does not look at the other groups. False if that will not do."""
+        groups = self._optimizer.param_groups
+        return len(groups) == len(self.core.param_groups) + 1 and self._add(groups[-1])
+
+    def hand_over(self, indices: Sequence[int]) -> bool:
+        """Have the core step these weights as they now are. False if one is on another device."""
+        if self._elsewhere(indices):
+            return False
+        if indices:
+            with self._handing_over(indices) as arrays:
+                self._find_ranks()
+                self.set_weights(arrays)
+        return True
+
+    def _add(self, group: dict[str, Any]) -> bool:
+        self._forget_from(len(self.core.param_groups))
+        first = len(self.tensors)
+        self._sizes.append(len(group["params"]))
+        self._names[first:], self.tensors[first:] = names_of([group]), group["params"]
+        trained = [first + k for k in trained_among(group["params"], self._optimizer.state)]
+        if self._elsewhere(trained):
+            return False
+        with self._handing_over(trained) as arrays:
+            self._find_ranks()
+            self.add_group(self._group(group, arrays, first))
+        return True
+
+    def _forget_from(self, count: int) -> None:
+        """Drop a group that the core did not take."""
+        if len(self._sizes) > count:
+            first = sum(self._sizes[:count])
+            self._trained = {k: each for k, each in self._trained.items() if k < first}
+            del self.tensors[first:], self._names[first:], self._sizes[count:]
+
+    def _elsewhere(self, indices: Iterable[int]) -> bool:
+        return any(views.local(self.tensors[k]).device != self._torch_device for k in indices)
+
+    @contextmanager
+    def _handing_over(self, indices: Sequence[int]) -> Iterator[dict[int, Any]]:
+        """These weights, checked, as arrays. Unless the block ends, they count as changed."""
+        weights = {index: views.local(self.tensors[index]) for index in indices}
+        for index, weight in weights.items():
+            views.require_plain(label := label_of(self._names, index), weight)
+            if not views.layout(weight).dense:
+                raise ValueError(f"{label} has gaps, or elements that overlap; pass a dense copy")
+            if weight.device != self._torch_device:
+                raise ValueError(
+                    f"{label} is on {weight.device} and {label_of(self._names, indices[0])} on "
+                    f"{self._torch_device}; give each device an optimizer of its own"
+                )
+        thawed, self._watched = [k for k in indices if k not in self._trained], None
+        self._trained |= {k: (None, self._trained.get(k, (None, None))[1]) for k in indices}
+        self._distributed |= any(isinstance(self.tensors[k], DTensor) for k in indices)
+        try:
+            arrays = self._arrays(weights) if weights else {}
+            sharded = [arrays[k] for k in indices if sharding.is_sharded(self.tensors[k])]
+            self._sharded |= {id(array): array for array in sharded}
+            yield arrays
+        except (TypeError, ValueError):  # They were refused, and so stay frozen.
+            self._trained = {k: each for k, each in self._trained.items() if k not in thawed}
+            raise
+        self._trained |= {k: (views.facts(w), w.untyped_storage()) for k, w in weights.items()}
+
+    def _find_ranks(self) -> None:
+        if self.takes_norm:
+            trained = [self.tensors[index] for index in self._trained]
+            self.sum_across = sharding.sum_across(trained, self._optimizer._zero)
+
+    def _local(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(views.local, params)) if self._distributed else params
+
+    def _labelled(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((label_of(self._names, k), views.local(self.tensors[k])) for k in self._trained)
+
+    def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _plain(group[name]) for name in self._option_names}
+
+    def _group(
+        self, group: dict[str, Any], arrays: Mapping[int, Any], first: int
+    ) -> dict[str, Any]:
+        params = [arrays.get(first + k, FROZEN) for k in range(len(group["params"]))]
+        return self._options(group) | {"params": params}
+
+    def name_of(self, index: int) -> str | None:
+        return self._names[index]
+
+    def check(self, param: Param) -> None:
+        if id(param.weight.array) in self._sharded:
+            sharding.require_shardable(param, self._optimizer._kind.__name__)

@@ -1,0 +1,73 @@
+"""The adapters' state dicts of version 1 load for ever, and go on as a run made today does."""
+
+import pickle
+
+import numpy as np
+import pytest
+import released
+import safetensors.numpy
+import torch
+from support import frozen
+from tinygrad import Context, Tensor, nn
+
+import clopt
+from clopt._tinygrad import drivers
+
+
+def tolerance(name):
+    """Another device may round a last bit otherwise, and narrow state then takes another code."""
+    return 1e-5 if name in ("float32", "schedule-free") else 0.04
+
+
+def assert_goes_on_as_today(name, model, optimizer):
+    twin, straight = released.torch_run(name)
+    released.torch_steps(twin, straight, range(8))
+    if name == "schedule-free":
+        with pytest.raises(clopt.Error, match="train"):
+            released.torch_steps(model, optimizer, [5])
+        optimizer.train()
+    released.torch_steps(model, optimizer, range(5, 8))
+    torch.testing.assert_close(list(model), list(twin), atol=tolerance(name), rtol=0)
+    assert optimizer.param_groups[0]["clopt"] == straight.param_groups[0]["clopt"]
+
+
+@pytest.mark.parametrize("name", released.TORCH)
+def test_torch(name):
+    saved = torch.load(released.FIXTURES / f"v1-torch-{name}.pt")
+    model, optimizer = released.torch_run(name, seed=99)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    for key, portable in (("optimizer", False), ("portable", True)):
+        state = optimizer.state_dict(portable)["state"]
+        torch.testing.assert_close(state, saved[key]["state"], rtol=1e-6 * portable, atol=0)
+    assert_goes_on_as_today(name, model, optimizer)
+
+
+def test_a_pickled_torch_optimizer():
+    model, optimizer = pickle.loads(
+        (released.FIXTURES / "v1-torch-bfloat16-24.pickle").read_bytes()
+    )
+    assert optimizer.steps == 5
+    assert_goes_on_as_today("bfloat16-24", model, optimizer)
+
+
+@pytest.mark.parametrize("name", released.TINYGRAD)
+def test_tinygrad(name):
+    saved = safetensors.numpy.load_file(released.FIXTURES / f"v1-tinygrad-{name}.safetensors")
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        optimizer, straight = released.tinygrad_run(name, seed=99), released.tinygrad_run(name)
+        own = nn.state.get_state_dict(optimizer)
+        assert own.keys() == {key for key in saved if not key.startswith("decoded")}
+        tensors = {key: Tensor(saved[key]).cast(tensor.dtype) for key, tensor in own.items()}
+        nn.state.load_state_dict(optimizer, tensors, verbose=False)
+        for index, entry in optimizer.state_dict(portable=True)["state"].items():
+            for key, value in entry.items():
+                np.testing.assert_allclose(value, saved[f"decoded.{index}.{key}"].squeeze(), 1e-6)
+        released.tinygrad_steps(optimizer, range(5, 8))
+        released.tinygrad_steps(straight, range(8))
+        for got, wanted in zip(optimizer.params, straight.params, strict=True):
+            np.testing.assert_allclose(
+                got.float().numpy(), wanted.float().numpy(), 0, tolerance(name)
+            )
+        assert frozen(optimizer.state_dict()["clopt"]) == frozen(straight.state_dict()["clopt"])
