@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -113,8 +114,7 @@ class History(RuleBasedStateMachine):
     @rule()
     def transpose_a_weight_in_place(self):
         if self.interface == "core":
-            with np.testing.suppress_warnings() as quiet:
-                quiet.filter(DeprecationWarning)
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
                 self.weights[0].strides = self.weights[0].strides[::-1]
         else:
             self.params(self.optimizer)[0].data = self.params(self.optimizer)[0].data.t()
@@ -169,4 +169,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(max_examples=40, stateful_step_count=30)
+TestHistory.settings = settings(max_examples=100, stateful_step_count=30)

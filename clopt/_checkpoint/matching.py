@@ -70,8 +70,8 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
     """
     if not isinstance(about, Mapping):
         with checking():
-            about = json.loads(about)
-        about = {"most_steps": field(about, "steps"), "version": 1, **about}  # type: ignore[dict-item]
+            parsed = json.loads(about)
+        about = {"most_steps": field(parsed, "steps"), "version": 1, **parsed}
     require_version(about)
     name = params.declaration.name
     if about.get("optimizer", name) != name:
@@ -95,7 +95,7 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
         }
 
 
-def match(params: Params, saved: object) -> Checkpoint:
+def match(params: Params, saved: Any) -> Checkpoint:
     states, groups = field(saved, "state", Mapping), field(saved, "param_groups", Sequence)
     # A trip through JSON or YAML may have made strings of the keys.
     homes = {str(key): k for k, g in enumerate(groups) for key in field(g, "params", Sequence)}
@@ -105,7 +105,7 @@ def match(params: Params, saved: object) -> Checkpoint:
             f"the state was saved with {len(groups)} groups, not {len(params.groups)}"
         )
     weights: dict[str, Saved] = {}
-    if (about := saved.get("clopt")) is not None:  # type: ignore[attr-defined]
+    if (about := saved.get("clopt")) is not None:
         field(about, "optimizer")
         progress = progress_in(params, about)
         weights = {str(k): each for k, each in enumerate(field(about, "weights", Sequence))}

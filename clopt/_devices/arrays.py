@@ -78,10 +78,8 @@ def whereabouts(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
 
 def likeness(arrays: Sequence[Array]) -> tuple[Any, ...] | None:
     """All that the checks look at, but which buffers they are. None for unusual arrays."""
-    buffers = [array.base_data for array in arrays]
-    if not all(
-        isinstance(b, cl.MemoryObjectHolder) and not b.associated_memobject for b in buffers
-    ):  # type: ignore[attr-defined]
+    buffers: list[Any] = [array.base_data for array in arrays]
+    if not all(hasattr(b, "associated_memobject") and not b.associated_memobject for b in buffers):
         return None
     last_use = dict(zip(buffers, range(len(buffers)), strict=True))
     return (*map(_OF_ARRAY, arrays), *map(_OF_BUFFER, buffers), *map(last_use.get, buffers))

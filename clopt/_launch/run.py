@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from clopt._change import Change
+from clopt._change import Action, Change
 from clopt._devices.device import Event
 from clopt._launch.plan import Plan
 from clopt._launch.result import Result
@@ -29,7 +29,7 @@ class Run:
         self._on_host = any([self._staged, *[each.addresses for each in self._bindings]])
         self._events: list[Event] = []
 
-    def actions(self) -> list[Any]:
+    def actions(self) -> list[Action]:
         return [self._send, self._enqueue, self._end]
 
     def started(self) -> bool:

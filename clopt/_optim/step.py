@@ -92,7 +92,8 @@ class Stepper:
         plan = planned(params.device, lambda new: self._add_updates(new, everyone, seed, rule_of))
         self._numbers.update(params.groups, params.progress, 1.0)
         run = Run(plan, self._weights, {})
-        actions = [*self._around(run), partial(setattr, params.progress, "training", training)]
+        actions = self._around(run)
+        actions.append(partial(setattr, params.progress, "training", training))
         notice = partial(params.framework.weights_changed, params.all, None)
         params.commit(actions, notice, run.started)
 

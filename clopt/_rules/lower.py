@@ -48,7 +48,7 @@ class _Lowering:
         self._profile, self._rule, self._p, self._g = profile, rule, p, g
         self._verdict_type, self._ctype = verdict_type, C_TYPES[rule.arithmetic]
         # Every number that is kept for the tensor, a row, a column or a matrix, as it appears.
-        self._levels = {state.name: state.per for state in rule.states if state.per != "element"}
+        self._levels: dict[str, Level] = {s.name: s.per for s in rule.states if s.per != "element"}
         self._scalars: list[str] = []  # the tensor's own, so far
         self._started: set[str] = set()  # states that have had their initial value
 

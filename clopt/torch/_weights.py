@@ -51,7 +51,8 @@ class Weights(Adapter, ABC):
     def __init__(
         self, optimizer: Any, device: torch.device, trained: Sequence[int], options: dict[str, Any]
     ) -> None:
-        self._optimizer, self._torch_device = weakref.proxy(optimizer), device
+        self._optimizer: Any = weakref.proxy(optimizer)
+        self._torch_device = device
         self._option_names = tuple(defaults_of(optimizer._kind._declaration))
         self._opencl = device_of(self._queue(options["queue"]))
         groups = optimizer.param_groups
