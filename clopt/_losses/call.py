@@ -42,7 +42,7 @@ class LossCall:
             if reduction != "none":
                 raise ValueError("grad_scale can be an array only with reduction='none'")
             if grad is not None:
-                self.arrays["updevice"] = grad_scale
+                self.arrays["upstream"] = grad_scale
         else:
             self.arguments["grad_scale"] = _checks.number("grad_scale", grad_scale)
         self.device = device_for(self.arrays.values())
@@ -68,7 +68,7 @@ class LossCall:
                 self.arrays[name] = array_on(self.device, data, array.shape, array.dtype)
 
     def describe(self, name: str, shape: tuple[int, ...] | None = None, **options: Any) -> Tensor:
-        label = {"updevice": "grad_scale"}.get(name, name)
+        label = {"upstream": "grad_scale"}.get(name, name)
         tensor = describe(self.device, label, self.arrays[name], writes=name == "grad", **options)
         if shape is not None:
             require_shape(tensor, shape, self.name)
@@ -89,7 +89,7 @@ class LossCall:
         def gather(bindings: Bindings) -> None:
             tensors = check()
             first = tensors[self.name]
-            for name in self.arrays.keys() & {"updevice", "losses"}:
+            for name in self.arrays.keys() & {"upstream", "losses"}:
                 tensors[name] = self.describe(name, loss_shape)
             if "grad" in self.arrays:
                 grad = self.describe("grad", first.layout.shape)
