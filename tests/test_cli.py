@@ -40,7 +40,7 @@ def test_source_for_a_vendor(capsys):
         sources[vendor] = capsys.readouterr().out
         assert f"#define GROUP {128 if vendor == 'nvidia' else 256}" in sources[vendor]
     assert [vendor for vendor in sources if "switch" in sources[vendor]] == ["nvidia"]
-    assert [vendor for vendor in sources if "g_15" not in sources[vendor]] == ["apple"]
+    assert [vendor for vendor in sources if "x##_15" not in sources[vendor]] == ["apple"]
     assert main(["source", "adamw", "--profile", "apple", "--dtype", "float64"]) == 1
     assert "apple has no float64" in capsys.readouterr().err
 

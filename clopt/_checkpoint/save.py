@@ -1,6 +1,6 @@
 """An optimizer's state as torch lays it out, with what torch has no place for under "clopt".
 
-Saving only reads. An edit of the groups is saved as it stands, whether or not a step would take it.
+An edit of the groups that has not been taken up, since no step would, is saved as it stands.
 """
 
 from contextlib import suppress

@@ -97,6 +97,10 @@ class TorchAdapter(Weights):
             self._optimizer._refuse_global(group)
             own.update(self._options(group))
 
+    def storage_edited(self) -> bool:
+        pairs = zip(self._optimizer.param_groups, self.core.param_groups, strict=False)
+        return any(group.get(k, own[k]) != own[k] for group, own in pairs for k in STORAGE)
+
     def follow_state(self, inherits: bool = False) -> None:
         """Take in the entries that someone replaced. If one does not fit, none is taken."""
         replaced, header = self._replaced(), self._optimizer.param_groups[0].get(HEADER)

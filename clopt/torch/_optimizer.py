@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
@@ -86,6 +87,10 @@ class TorchOptimizer(torch.optim.Optimizer):
         with torch.no_grad(), guard:
             adapter = self._current() if portable or not self._adapter else self._adapter
             adapter.require_whole()
+            if adapter.storage_edited():
+                with suppress(TypeError, ValueError):  # What a step would refuse can be saved.
+                    (adapter := self._current()).follow_options()
+                    adapter.check_options()
             header = json.loads(adapter.settle_header())
             saved = super().state_dict()
             state = {key: copy.copy(entry) for key, entry in saved["state"].items()}

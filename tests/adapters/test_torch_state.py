@@ -91,6 +91,13 @@ def test_a_state_dict_that_is_kept_stays_live_as_torchs_does():
     assert resumed.steps == 10
 
 
+def test_an_edited_format_is_saved_before_the_next_step():
+    optimizer = go(make()[1])
+    optimizer.param_groups[0]["state_dtype"] = "bfloat16"
+    saved = optimizer.state_dict()["state"][0]["exp_avg"]
+    torch.testing.assert_close(saved, (0.1 * torch.arange(1.0, 5).view(2, 2)).bfloat16())
+
+
 def test_thawing_or_adding_a_weight_leaves_the_other_state_where_it_is():
     params = [torch.ones(2, 2, requires_grad=k != 1) for k in range(3)]
     optimizer = go(clopt.torch.AdamW(params))
