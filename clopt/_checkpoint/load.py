@@ -63,8 +63,7 @@ def keys_of(declaration: Declaration) -> set[str]:
 def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], Structure, Any]:
     """Saved hyperparameters replace the optimizer's. Its storage and its schedule stay.
 
-    A scheduler that has run past its end may leave a rate below 0. That loads as an edit, which
-    only a step would refuse.
+    The rate comes apart from the checked options, since one below 0 loads as an edit.
     """
     own = {name: live.get(name, value) for name, value in group.options.items()}
     kept = {*STORAGE, "lr"} if callable(own["lr"]) else STORAGE
@@ -73,8 +72,7 @@ def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], S
     }
     with checking():
         lr = merged["lr"] if "lr" in kept else _checks.number("lr", merged["lr"])
-        below = "lr" not in kept and lr <= 0
-        return *group.checked(merged | {"lr": group.options["lr"] if below else lr}), lr
+        return *group.checked_at_rest(merged | {"lr": lr}), lr
 
 
 def _accept(

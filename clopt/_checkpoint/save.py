@@ -1,8 +1,6 @@
-"""An optimizer's state as torch lays it out, with what torch has no place for under "clopt".
+"""An optimizer's state as torch lays it out, with what torch has no place for under "clopt"."""
 
-An edit of the groups that has not been taken up, since no step would, is saved as it stands.
-"""
-
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +16,9 @@ VERSION = 1
 
 
 def state_dict(params: Params, portable: bool) -> dict[str, Any]:
-    params.require_whole()
+    with suppress(ValueError):  # Not all that a step would refuse should cost a checkpoint.
+        params.refresh()
+    require_loadable(params, params.live)
     about, entries = header(params), {}
     with params.reading():
         # One tensor at a time, so that decoding never holds the whole state twice.
@@ -34,6 +34,12 @@ def state_dict(params: Params, portable: bool) -> dict[str, Any]:
         groups.append(saved | ({"param_names": list(group.names)} if group.names else {}))
     weights = [_described(param, portable) for param in params.all]
     return {"state": entries, "param_groups": groups, "clopt": about | {"weights": weights}}
+
+
+def require_loadable(params: Params, edited: Iterable[Mapping[str, Any]]) -> None:
+    params.require_whole()
+    for group, options in zip(params.groups, edited, strict=False):
+        group.checked_at_rest(options)
 
 
 def header(params: Params) -> dict[str, Any]:

@@ -75,6 +75,10 @@ class Adapter(Framework):
     def require_whole(self) -> None:
         self._params.require_whole()
 
+    def require_loadable(self, options: Iterable[Mapping[str, Any]]) -> None:
+        """Raise if a checkpoint with these options for the groups would not load."""
+        save.require_loadable(self._params, options)
+
     def state_keys(self) -> set[str]:
         """All that an entry of a checkpoint may have."""
         return {"step", RESIDUAL, *load.keys_of(self._params.declaration)}

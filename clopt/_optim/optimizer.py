@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -185,8 +184,6 @@ class Optimizer:
         Its loader also needs each array as a tensor, from `torch.from_numpy`.
         """
         with guard, self._lock:
-            with suppress(TypeError, ValueError):  # What a step would refuse can still be saved.
-                self._params.refresh()
             return save.state_dict(self._params, portable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

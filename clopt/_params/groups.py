@@ -114,6 +114,12 @@ class Group:
         self._declaration.check(at_first)
         return options, structure_of(self._declaration, at_first)
 
+    def checked_at_rest(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], Structure]:
+        """For checkpoints. A scheduler may end a run on a rate that no step would take."""
+        options = self.options | dict(given)
+        spent = not callable(options["lr"]) and _checks.number("lr", options["lr"]) <= 0
+        return self.checked(options | ({"lr": self.options["lr"]} if spent else {}))
+
     def adopt(self, live: dict[str, Any], options: dict[str, Any], structure: Structure) -> None:
         self.options, self.structure = options, structure
         live.update(options)

@@ -97,6 +97,9 @@ class TorchAdapter(Weights):
             self._optimizer._refuse_global(group)
             own.update(self._options(group))
 
+    def require_savable(self) -> None:
+        self.require_loadable(map(self._options, self._optimizer.param_groups))
+
     def storage_edited(self) -> bool:
         pairs = zip(self._optimizer.param_groups, self.core.param_groups, strict=False)
         return any(group.get(k, own[k]) != own[k] for group, own in pairs for k in STORAGE)

@@ -86,9 +86,9 @@ class TorchOptimizer(torch.optim.Optimizer):
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
         with torch.no_grad(), guard:
             adapter = self._current() if portable or not self._adapter else self._adapter
-            adapter.require_whole()
+            adapter.require_savable()
             if adapter.storage_edited():
-                with suppress(TypeError, ValueError):  # What a step would refuse can be saved.
+                with suppress(ValueError):  # The rate may have ended below 0.
                     (adapter := self._current()).follow_options()
                     adapter.check_options()
             header = json.loads(adapter.settle_header())

@@ -98,6 +98,14 @@ def test_an_edited_format_is_saved_before_the_next_step():
     torch.testing.assert_close(saved, (0.1 * torch.arange(1.0, 5).view(2, 2)).bfloat16())
 
 
+def test_options_that_would_not_load_are_not_saved():
+    core = clopt.AdamW([np.ones(4, np.float32)])
+    for optimizer in (go(make()[1]), core):
+        optimizer.param_groups[0].update(lr=-1e-9, betas=(2, 0.9))
+        with pytest.raises(ValueError, match="betas"):
+            optimizer.state_dict()
+
+
 def test_thawing_or_adding_a_weight_leaves_the_other_state_where_it_is():
     params = [torch.ones(2, 2, requires_grad=k != 1) for k in range(3)]
     optimizer = go(clopt.torch.AdamW(params))
