@@ -15,6 +15,7 @@ from clopt._devices.opencl import Queue
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._cuda import shared_gpu
+from clopt.torch._weights import label_of
 
 
 class InPlace(TorchAdapter):
@@ -22,7 +23,8 @@ class InPlace(TorchAdapter):
 
     def __init__(self, optimizer: Any, device: torch.device, *rest: Any) -> None:
         self._gpu = shared_gpu(device)
-        self._slots: dict[int, tuple[torch.Tensor, int, Any]] = {}  # with its address, and array
+        self._slots: dict[int, tuple[torch.Tensor, Any]] = {}  # each also as an array
+        self._settled: tuple[list[int], views.Watch] | None = None  # on the last step's slots
         self._buffers: dict[int, set[Buffer]] = {}  # of each weight and its slot
         self._in_use: list[Buffer] = []
         self._acquired: list[Buffer] | None = None
@@ -49,7 +51,7 @@ class InPlace(TorchAdapter):
         for (index, weight), space in zip(weights.items(), spaces, strict=True):
             slot = space.view(dtypes[index]).as_strided(weight.shape, weight.stride())
             arrays[index], slot_array = self._shared_array(weight), self._shared_array(slot)
-            self._slots[index] = slot, slot.data_ptr(), slot_array
+            self._slots[index], self._settled = (slot, slot_array), None
             self._buffers[index] = {a.base_data for a in (arrays[index], slot_array) if a.size}
             if index in self._hooks:
                 self._hooks.pop(index).remove()
@@ -81,14 +83,29 @@ class InPlace(TorchAdapter):
         return array_on(self._opencl, buffer, layout.shape, layout.dtype, offset, layout.strides)
 
     def _gradients(self, grads: list[torch.Tensor | None]) -> list[Any]:
-        arrays: list[Any] = [None] * len(grads)
-        for index, grad in enumerate(grads):
-            if grad is not None:
-                slot, address, arrays[index] = self._slots[index]
-                if grad.data_ptr() != address:  # It was assigned, or is another optimizer's.
-                    slot.copy_(grad)
-                    _settle(slot, self._gpu, self.tensors[index], copied=True)
-        return arrays
+        present = {index: grad for index, grad in enumerate(grads) if grad is not None}
+        if self._settled is None or self._settled[0] != list(present):
+            self._settled = list(present), views.Watch([self._slots[k][0] for k in present])
+        if not self._settled[1].unchanged(list(present.values())):
+            self._take_in(present)
+        return [None if grad is None else self._slots[k][1] for k, grad in enumerate(grads)]
+
+    def _take_in(self, grads: Mapping[int, torch.Tensor]) -> None:
+        """Copy those that were assigned or changed in place, or are another optimizer's."""
+        strays = {
+            k: grad
+            for k, grad in grads.items()
+            if views.facts(grad) != views.facts(self._slots[k][0])
+        }
+        for index, grad in strays.items():
+            if grad.shape != (shape := self._slots[index][0].shape):
+                label = label_of(self._names, index)
+                raise ValueError(f"the gradient of {label} has shape {grad.shape}, not {shape}")
+            if (place := self._gpu.locate(grad)) and place[0] in self._in_use:
+                grad.data = grad.clone()  # It may lie in a slot that is about to be written.
+        for index, grad in strays.items():
+            self._slots[index][0].copy_(grad)
+            _settle(self._slots[index][0], self._gpu, self.tensors[index], copied=True)
 
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         (arena,) = self._gpu.allocate([nbytes])

@@ -94,6 +94,21 @@ def test_weights_keep_their_identity_and_strides_and_gradients_their_meaning():
     torch.testing.assert_close(run(clopt.torch.SGD), run(torch.optim.SGD), rtol=1e-3, atol=1e-4)
 
 
+def test_gradients_that_are_transposed_or_swapped_in_their_slots():
+    def run(kind):
+        a, b, c = params = [torch.zeros(2, 2, device="cuda", requires_grad=True) for _ in range(3)]
+        optimizer, pattern = kind(params, lr=1.0), torch.arange(4.0, device="cuda").view(2, 2)
+        for _ in range(2):
+            optimizer.zero_grad()
+            ((a + 2 * b + 3 * c) * pattern).sum().backward()
+            a.grad.t_()
+            b.grad, c.grad = c.grad, b.grad
+            optimizer.step()
+        return params, [p.grad for p in params]
+
+    torch.testing.assert_close(run(clopt.torch.SGD), run(torch.optim.SGD), rtol=0, atol=0)
+
+
 def test_seven_bytes_and_a_copy():
     model = torch.nn.Linear(64, 64).cuda().bfloat16()
     optimizer = clopt.torch.AdamW(
