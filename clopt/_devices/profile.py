@@ -53,10 +53,10 @@ class Profile:
     @property
     def piece(self) -> int:
         """The most elements in a launch. So many of any type fit in one buffer."""
-        return min(_power_of_two_within(self.max_buffer // 8), _MOST_ELEMENTS_A_LAUNCH)
+        return min(power_of_two_within(self.max_buffer // 8), _MOST_ELEMENTS_A_LAUNCH)
 
     def group_of(self, wanted: int) -> int:
-        return 1 if self.serial else _power_of_two_within(min(wanted, self.max_group))
+        return 1 if self.serial else power_of_two_within(min(wanted, self.max_group))
 
     def shape(self, itemsize: int, block: int = 1, sums: int = 0) -> Shape:
         """The shape for elements of at most `itemsize` bytes, `block` of which go together."""
@@ -72,7 +72,7 @@ class Profile:
         return Shape(self.group_of(self.group), min(16 // itemsize, lanes), turns)
 
 
-def _power_of_two_within(limit: int) -> int:
+def power_of_two_within(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 

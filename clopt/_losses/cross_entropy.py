@@ -8,7 +8,7 @@ import numpy as np
 
 from clopt import _checks
 from clopt._devices.driver import guard
-from clopt._devices.profile import Profile, Shape
+from clopt._devices.profile import Profile, Shape, power_of_two_within
 from clopt._dtypes import FLOAT32, FLOATS, INDICES, arithmetic
 from clopt._launch.kernel import Argument, Kernel, Operand
 from clopt._launch.plan import Plan
@@ -139,8 +139,8 @@ def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
 
 
 def _rows_a_launch(profile: Profile, classes: int) -> int:
-    rows = max(profile.piece // classes, 1)
-    return 1 << (rows.bit_length() - 1)  # A power of two, so that groups' rows divide it.
+    """A power of two, so that groups' rows divide it."""
+    return power_of_two_within(max(profile.piece // classes, 1))
 
 
 def _place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
