@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from clopt._devices.arrays import DeviceArray, array_on, device_for
+from clopt._devices.arrays import DeviceArray, FrameworkArray, device_for
 from clopt._devices.device import Device, raw
 from clopt._devices.driver import guard
 from clopt._devices.opencl import Queue
@@ -22,6 +22,7 @@ def to_device(tensors: Arrays, queue: Queue | None = None) -> Any:
     Arrays in Fortran order keep it; the rest are in C order. None stays None.
     """
     keys, arrays = _checked(tensors)
+    arrays = [array.get() if isinstance(array, FrameworkArray) else array for array in arrays]
     with guard:
         device = device_for(arrays if queue is None else (), queue)
         copies = _allocate(device, arrays, [_host_order(array) for array in arrays], None)
@@ -46,7 +47,7 @@ def zeros_like(tensors: Arrays, dtype: DTypeLike | None = None) -> Any:
 def zeros_on(device: Device, arrays: Sequence[Any], dtype: DTypeLike | None) -> list[Any]:
     orders = [
         layout_of(a.shape, a.strides, a.dtype).order
-        if isinstance(a, DeviceArray)
+        if isinstance(a, DeviceArray | FrameworkArray)
         else _host_order(a)
         for a in arrays
     ]
@@ -90,8 +91,7 @@ def _allocate(
     return [
         None
         if array is None
-        else array_on(
-            device,
+        else device.array(
             view.memory[0] if view.memory else None,
             array.shape,
             its_dtype,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from mpi4py import MPI
 
-from clopt._devices.arrays import array_on, device_for
+from clopt._devices.arrays import device_for
 from clopt._devices.device import Device
 from clopt._devices.driver import guard
 from clopt._dtypes import arithmetic
@@ -66,7 +66,7 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 
 def _average(device: Device, bucket: list[Tensor], comm: MPI.Intracomm) -> None:
     dtype = arithmetic(*(tensor.layout.dtype for tensor in bucket))
-    flat = array_on(device, None, sum(tensor.layout.size for tensor in bucket), dtype)
+    flat = device.array(None, sum(tensor.layout.size for tensor in bucket), dtype)
     views, start = [], 0
     for tensor in bucket:  # In C order, whatever each rank's layout is.
         views.append(

@@ -2,19 +2,26 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clopt import _checks
-from clopt._devices.arrays import DeviceArray, EventLists, array_on, device_for, reaches
-from clopt._devices.device import Device, raw
+from clopt._devices.arrays import DeviceArray, EventLists, device_for, reaches
+from clopt._devices.device import Buffer, Device, raw
 from clopt._devices.driver import guard
+from clopt._dtypes import FLOAT32
 from clopt._tensors.bindings import Bindings
 
 # `Scaler` of kernels/grads/verdict.cl.j2.
 _STATE = np.dtype([("scale", np.float32), ("good_steps", np.int32)])
 _SCALES = "[1.2e-38, 3.4e38]"  # normal float32 numbers
+
+
+class _Placed(NamedTuple):
+    buffer: Buffer
+    array: Any
+    bindings: Bindings  # They carry the array's events.
 
 
 class LossScaler:
@@ -50,7 +57,7 @@ class LossScaler:
             "max_scale": most,
         }
         self._initial = (first, 0)
-        self._placed: tuple[DeviceArray, Bindings] | None = None
+        self._placed: _Placed | None = None
         self._owner: Callable[[], object] = lambda: None
 
     @property
@@ -62,7 +69,8 @@ class LossScaler:
     def array(self) -> DeviceArray:
         """The scale itself, as a 0-d float32 device array for your own kernels."""
         with guard:
-            return (self._placed or self._place(device_for(())))[0]
+            array: DeviceArray = (self._placed or self._place(device_for(()))).array
+            return array
 
     def __getstate__(self) -> tuple[object, object]:
         return self._settings, tuple(self._read().values())
@@ -72,14 +80,13 @@ class LossScaler:
         self._settings, self._initial = state
         self._placed, self._owner = None, lambda: None
 
-    def _place(self, device: Device) -> tuple[DeviceArray, Bindings]:
-        """The scale on this device, and bindings that carry its events."""
+    def _place(self, device: Device) -> _Placed:
         if self._placed is None:
-            array = array_on(device, device.constant(np.array([self._initial], _STATE)), (), "f4")
-            bindings = Bindings(device)
+            buffer = device.constant(np.array([self._initial], _STATE))
+            array, bindings = device.array(buffer, (), FLOAT32), Bindings(device)
             bindings.events = EventLists([array])
-            self._placed = array, bindings
-        elif not reaches(device, self._placed[0]):
+            self._placed = _Placed(buffer, array, bindings)
+        elif not reaches(device, self._placed.array):
             raise ValueError(
                 "the scaler is in another OpenCL context than the tensors; "
                 "create its optimizer before using it"
@@ -96,17 +103,17 @@ class LossScaler:
     def _read(self) -> dict[str, Any]:
         state = np.array([self._initial], _STATE)
         if self._placed:
-            array, bindings = self._placed
+            buffer, array, bindings = self._placed
             with guard:
-                bindings.device.read(array.base_data, 0, raw(state), array.events)
+                bindings.device.read(buffer, 0, raw(state), array.events)
         return {"scale": float(state["scale"][0]), "good_steps": int(state["good_steps"][0])}
 
     def _write(self, scale: float, good_steps: int) -> None:
         assert self._placed is not None
-        array, bindings = self._placed
+        buffer, array, bindings = self._placed
         scale = min(max(scale, self._settings["min_scale"]), self._settings["max_scale"])
         state = np.array([(scale, good_steps)], _STATE)
-        bindings.device.write(array.base_data, 0, raw(state), array.events)
+        bindings.device.write(buffer, 0, raw(state), array.events)
 
 
 def checked_scaler(scaler: object) -> LossScaler | None:

@@ -97,15 +97,14 @@ def python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
 
 
-def torchrun(script, *arguments):
+def torchrun(script, *arguments, ranks=2):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    where = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    return python(
-        "-m", "torch.distributed.run", *where, script, *arguments, GLOO_SOCKET_IFNAME=loopback
-    )
+    local = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return python("-m", "torch.distributed.run", *where, script, *arguments, **local)
 
 
 def mpiexec(ranks, script, *arguments):

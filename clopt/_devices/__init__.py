@@ -1,1 +1,1 @@
-"""The interface to a device, its OpenCL form, and the choice of one. Only here is pyopencl."""
+"""The interface to a device, its two forms, and the choice of one. Only here is pyopencl."""

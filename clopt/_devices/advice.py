@@ -34,7 +34,7 @@ def remedy() -> str:
         return f"{cause}Start Python with {loader.FILENAMES}={library}"
     rootless = sys.platform == "linux" and platform.machine() == "x86_64" and not library
     return (
-        f"{hiding}Install your GPU vendor's OpenCL driver, or one for the CPU with: {_command()}"
+        f"{hiding}Install your GPU vendor's OpenCL driver, or one for the CPU with: {command()}"
         + " (without root, install clopt with its extra cpu)" * rootless
     )
 
@@ -46,7 +46,8 @@ def _pocl_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or home, "pocl")
 
 
-def _command() -> str:
+def command() -> str:
+    """That installs a driver for the CPU."""
     with suppress(OSError):  # Only Linux has this file.
         release = platform.freedesktop_os_release()
         families = [release["ID"], *release.get("ID_LIKE", "").split()]

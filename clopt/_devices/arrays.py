@@ -1,16 +1,20 @@
-"""pyopencl's arrays: whose they are, where their memory is, and the events that they carry."""
+"""Arrays on a device: whose they are, where their memory is, and the events that they carry."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 import pyopencl as cl
+from numpy.typing import NDArray
 from pyopencl.array import Array
 
 from clopt._devices.choice import default_queue
 from clopt._devices.device import Buffer, Device, Event
-from clopt._devices.opencl import OpenCLDevice, Queue, device_of
+from clopt._devices.opencl import Queue, device_of
+from clopt._dtypes import DType
 
 DeviceArray: TypeAlias = Array
 
@@ -18,12 +22,45 @@ _OF_ARRAY = attrgetter("shape", "strides", "dtype", "offset", "context")
 _OF_BUFFER = attrgetter("size", "flags")
 
 
-def device_for(arrays: Iterable[object], queue: Queue | None = None) -> OpenCLDevice:
+class AddressedArray:
+    """A framework's memory, which the device's kernels reach by its address."""
+
+    def __init__(
+        self,
+        device: Device,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+    ) -> None:
+        self.device, self.context, self.address = device, device.context, address
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+        self.size = math.prod(shape)
+        self.events: list[Event] = []
+
+
+class FrameworkArray(AddressedArray, ABC):
+    """One that users may meet, and that the framework can copy."""
+
+    @abstractmethod
+    def get(self) -> NDArray[Any]:
+        """A copy on the host, for which it waits."""
+
+    @abstractmethod
+    def set(self, values: Any) -> None:
+        """Enqueue a copy from another of its kind, or from the host."""
+
+
+def device_for(arrays: Iterable[object], queue: Queue | Device | None = None) -> Device:
     """Device arrays bring their queue; otherwise `queue`, or else the default one."""
+    if isinstance(queue, Device):  # An adapter has chosen.
+        return queue
     if not isinstance(queue, cl.CommandQueue | None):
         raise TypeError(f"queue must be a pyopencl.CommandQueue, not {queue!r}")
     context = None
     for array in arrays:
+        if isinstance(array, AddressedArray):
+            return array.device
         if isinstance(array, Array):
             if array.queue is None:
                 context = array.context
@@ -41,16 +78,8 @@ def device_for(arrays: Iterable[object], queue: Queue | None = None) -> OpenCLDe
     return device_of(queue)
 
 
-def array_on(
-    device: Device, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
-) -> Any:
-    """A view of the buffer. Without one, the array gets its own."""
-    assert isinstance(device, OpenCLDevice)
-    return Array(device.queue, shape, dtype, data=buffer, offset=offset, strides=strides)
-
-
-def reaches(device: Device, array: Array) -> bool:
-    return isinstance(device, OpenCLDevice) and array.context == device.context
+def reaches(device: Device, array: Array | AddressedArray) -> bool:
+    return type(array.context) is type(device.context) and array.context == device.context
 
 
 def locate(label: str, array: Array, low: int, high: int, writes: bool) -> tuple[Buffer, int]:

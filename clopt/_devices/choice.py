@@ -31,6 +31,18 @@ def host_queue() -> cl.CommandQueue:
         return default_queue() if os.environ.get("PYOPENCL_CTX") else _host_queue()
 
 
+def cpu_queue() -> cl.CommandQueue:
+    """The same, for state that is to stay off the GPU, unless PYOPENCL_CTX names one."""
+    queue = host_queue()
+    if not (os.environ.get("PYOPENCL_CTX") or queue.device.type & cl.device_type.CPU):
+        raise DeviceError(
+            f"there is no OpenCL driver for the CPU, so offloaded state would sit on "
+            f"{queue.device.name}. Name that device with queue= if you mean it, or install one "
+            f"with: {advice.command()}"
+        )
+    return queue
+
+
 @cache
 def queue_on(device: cl.Device) -> cl.CommandQueue:
     """This process's own queue on a device."""

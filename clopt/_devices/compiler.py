@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -27,6 +28,10 @@ _lock = threading.RLock()
 _counts: Counter[str] = Counter()
 # Bounded, because a program keeps its context alive.
 _contexts: LRU[dict[tuple[int, str, tuple[str, ...]], cl.Program]] = LRU(8)
+_binaries: dict[str, bytes] = {}
+
+# Without -w, PoCL prints a count of warnings about wide vectors.
+_OPTIONS = ("-cl-std=CL1.2", "-w")
 
 
 class CacheInfo(NamedTuple):
@@ -47,9 +52,25 @@ def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
         if key in programs:
             _counts["memory_hits"] += 1
         else:
-            # Without -w, PoCL prints a count of warnings about wide vectors.
-            programs[key] = _load_or_compile(queue, source, ["-cl-std=CL1.2", "-w", *flags])
+            programs[key] = _load_or_compile(queue, source, [*_OPTIONS, *flags])
         return programs[key]
+
+
+def binary(
+    device: cl.Device, queue: Callable[[], cl.CommandQueue], source: Source, *flags: str
+) -> bytes:
+    """The program's bytes, for another driver. It asks for the queue only to compile."""
+    options = [*_OPTIONS, *flags]
+    with _lock:
+        key = _disk_key(device, source, options)
+        if key in _binaries:
+            _counts["memory_hits"] += 1
+        elif found := disk.read(key):
+            _counts["disk_hits"] += 1
+            _binaries[key] = found
+        else:
+            (_binaries[key],) = _load_or_compile(queue(), source, options).binaries
+        return _binaries[key]
 
 
 def kernel(built: cl.Program, name: str) -> cl.Kernel:

@@ -3,21 +3,24 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clopt._devices.profile import Profile
+from clopt._errors import Error
 from clopt._programs.source import Source
 
 # Handles that only their device looks into.
 Buffer: TypeAlias = Any
 Program: TypeAlias = Any
 Event: TypeAlias = Any
+Outcome: TypeAlias = Any  # tells, then or later, whether a command failed
 
-# Enqueues work, and returns its event. If it runs no bytecode, Ctrl-C cannot fall inside it.
-Command: TypeAlias = Callable[[], Event]
+# Enqueues work. If it runs no bytecode, Ctrl-C cannot fall inside it.
+Command: TypeAlias = Callable[[], Outcome]
 Bytes: TypeAlias = NDArray[np.uint8]
 
 
@@ -31,8 +34,9 @@ class Launch(NamedTuple):
 class Device(ABC):
     """Work runs in the order in which it is enqueued."""
 
-    def __init__(self, name: str, profile: Profile) -> None:
-        self.name, self.profile = name, profile
+    def __init__(self, name: str, profile: Profile, context: object) -> None:
+        """Devices with the same `context` reach the same memory."""
+        self.name, self.profile, self.context = name, profile, context
         # Small buffers for results. Allocating one for each step would cost more than a launch.
         self.spare_buffers: deque[Buffer] = deque(maxlen=64)
 
@@ -44,8 +48,10 @@ class Device(ABC):
         """If memory is short, it is this that raises, and not a later launch."""
 
     @abstractmethod
-    def wrap(self, data: Bytes) -> Buffer:
-        """The host's own memory as a buffer, where the profile says that it can be used."""
+    def array(
+        self, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
+    ) -> Any:
+        """A view of the buffer, of the kind that users know. Without one, it gets its own."""
 
     @abstractmethod
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
@@ -79,8 +85,8 @@ class Device(ABC):
         """Have what is enqueued next wait for these events too."""
 
     @abstractmethod
-    def submit(self, events: Sequence[Event]) -> None:
-        """Start the commands that gave these events, look out for their failure, and check."""
+    def submit(self, outcomes: Sequence[Outcome]) -> Event:
+        """Start the commands that gave these, and check. The event follows all of them."""
 
     @abstractmethod
     def check(self) -> None:
@@ -89,6 +95,18 @@ class Device(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Until all that is enqueued has ended, and then check."""
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """Surrounds compilations that can share what they need."""
+        return nullcontext()
+
+    def capturing(self) -> bool:
+        """Whether commands are being recorded in a graph, to be run later and many times."""
+        return False
+
+    def refuse_capture(self) -> None:
+        if self.capturing():
+            raise Error("only a step can be captured in a CUDA graph; do all else outside it")
 
     def constant(self, values: NDArray[Any]) -> Buffer:
         """A buffer that holds these contiguous values."""

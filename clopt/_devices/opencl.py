@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from clopt._devices import compiler
 from clopt._devices.device import Buffer, Bytes, Command, Device, Event, Launch, Program
@@ -37,9 +38,11 @@ def clear(queue: Queue, buffer: Buffer) -> None:
 
 
 class OpenCLDevice(Device):
+    context: cl.Context
+
     def __init__(self, queue: Queue, profile: Profile) -> None:
-        super().__init__(queue.device.name, profile)
-        self.queue, self.context = queue, queue.context
+        super().__init__(queue.device.name, profile, queue.context)
+        self.queue = queue
         out_of_order = queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         self._fence = [partial(cl.enqueue_barrier, queue)] if out_of_order else []
         # For waits that must not stand behind the user's work, or behind later steps.
@@ -61,7 +64,13 @@ class OpenCLDevice(Device):
         clear(self._side, buffer := self.empty(nbytes))
         return buffer
 
+    def array(
+        self, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
+    ) -> Any:
+        return Array(self.queue, shape, dtype, data=buffer, offset=offset, strides=strides)
+
     def wrap(self, data: Bytes) -> Buffer:
+        """The host's own memory as a buffer, where the profile says that it can be used."""
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
         return cl.Buffer(self.context, flags, hostbuf=data)
 
@@ -107,10 +116,11 @@ class OpenCLDevice(Device):
                 queue.flush()  # Waiting for a command that was never submitted would hang.
             self._unchecked.append(cl.enqueue_barrier(self.queue, wait_for=foreign))
 
-    def submit(self, events: Sequence[Event]) -> None:
+    def submit(self, outcomes: Sequence[Event]) -> Event:
         self.queue.flush()
-        self._unchecked.extend(events)
+        self._unchecked.extend(outcomes)
         self.check()  # Here, while the device is busy, it costs a step no time.
+        return outcomes[-1]
 
     def check(self) -> None:
         unchecked = self._unchecked

@@ -49,6 +49,7 @@ class Profile:
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
     unrolls: bool = False  # long loops, wholly. AMD's compiler then runs out of registers.
     serial_chunk: int = 2**14
+    ptx: bool = False  # CUDA's driver launches what is compiled.
 
     @property
     def piece(self) -> int:
@@ -81,7 +82,7 @@ def is_cpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.CPU and not device.type & cl.device_type.GPU)
 
 
-def _is_nvidia(device: cl.Device) -> bool:
+def is_nvidia(device: cl.Device) -> bool:
     return device.platform.name.startswith("NVIDIA")
 
 
@@ -112,7 +113,7 @@ VENDORS = {
 
 def profile_of(device: cl.Device) -> Profile:
     platform = device.platform.name
-    tuned = VENDORS["nvidia"] if _is_nvidia(device) else Profile()
+    tuned = VENDORS["nvidia"] if is_nvidia(device) else Profile()
     # Mesa's CPU device runs work-items in the lanes of its vectors, as a GPU does.
     if is_cpu(device) and platform != "rusticl":
         tuned = CPU
@@ -136,5 +137,5 @@ def fits(kernel: cl.Kernel, device: cl.Device, group: int) -> bool:
     """Whether a built kernel can run in groups of this size. Its registers may forbid it."""
     ask, info = kernel.get_work_group_info, cl.kernel_work_group_info
     # NVIDIA answers 256 for every kernel, and has in fact fitted each to the size that it requires.
-    most = group if _is_nvidia(device) else ask(info.WORK_GROUP_SIZE, device)
+    most = group if is_nvidia(device) else ask(info.WORK_GROUP_SIZE, device)
     return bool(group <= most and ask(info.LOCAL_MEM_SIZE, device) <= device.local_mem_size)

@@ -21,6 +21,7 @@ from clopt._lru import LRU
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.fingerprint import Fingerprint, host_address, host_form
 from clopt._tensors.overlap import Occupied
+from clopt._tensors.tensor import Addresses
 from clopt._tensors.view import View
 
 # What one cache may hold. A few entries are kept whatever their size, as a step in buckets needs.
@@ -65,16 +66,44 @@ class PlanCache:
         if alike and (plan := alike[0]()):
             bindings = self._rebound(alike[1], present, memory)
         else:
-            gather(bindings := Bindings(self._device, self._addresses))
-            key = (purpose, tuple(bindings.views), *gaps)
-            plan = self._plans.get(key) or self._plan(key, lambda new: fill(new, bindings.views))
+            plan, bindings = self._checked(purpose, gaps, gather, fill)
             if form and not bindings.staged:
                 index = {each: k for k, each in enumerate(memory)}
-                used = bindings.buffers + bindings.addresses[len(self._addresses) :]
+                used = [*bindings.buffers, *bindings.addresses[bindings.inherited :]]
                 self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
         if not bindings.staged:
             fingerprint = Fingerprint(() if trusted else arrays, addresses=False)
             self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
+        return plan, bindings
+
+    def find_by_address(
+        self,
+        purpose: Hashable,
+        arrays: Addresses,
+        gather: Callable[[Bindings], None],
+        fill: Callable[[Plan, list[View]], None],
+    ) -> tuple[Plan, Bindings]:
+        """The same. Here `gather` is called only for layouts that are new."""
+        alike = self._alike.get(form := (purpose, *arrays.layouts))
+        if alike and (plan := alike[0]()):
+            bindings = Bindings(self._device, self._addresses)
+            bindings.addresses += arrays.addresses
+        else:
+            gaps = [layout is None for layout in arrays.layouts]
+            plan, bindings = self._checked(purpose, gaps, gather, fill)
+            self._keep(self._alike, form, (weakref.ref(plan), []))
+        return plan, bindings
+
+    def _checked(
+        self,
+        purpose: Hashable,
+        gaps: list[bool],
+        gather: Callable[[Bindings], None],
+        fill: Callable[[Plan, list[View]], None],
+    ) -> tuple[Plan, Bindings]:
+        gather(bindings := Bindings(self._device, self._addresses))
+        key = (purpose, tuple(bindings.views), *gaps)
+        plan = self._plans.get(key) or self._plan(key, lambda new: fill(new, bindings.views))
         return plan, bindings
 
     def _glance(self, arrays: list[Any]) -> tuple[Hashable, list[Any]]:
@@ -93,7 +122,7 @@ class PlanCache:
     def _rebound(self, sources: list[int], arrays: list[Any], memory: list[Any]) -> Bindings:
         bindings, used = Bindings(self._device, self._addresses), map(memory.__getitem__, sources)
         if isinstance(arrays[0], np.ndarray):
-            bindings.addresses += used
+            bindings.addresses.extend(used)
         else:
             bindings.buffers, bindings.events = list(used), EventLists(arrays)
         return bindings

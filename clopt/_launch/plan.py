@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clopt._devices.device import Command, Device, raw
+from clopt._devices.device import Buffer, Command, Device
 from clopt._devices.profile import Profile
 from clopt._dtypes import DType
 from clopt._errors import DeviceError
@@ -35,7 +35,8 @@ def planned(device: Device, fill: Callable[["Plan"], object], dry: bool = False)
     profile = device.profile
     while True:
         try:
-            fill(plan := Plan(device, profile, dry))
+            with device.compiling():
+                fill(plan := Plan(device, profile, dry))
         except _TooLargeError as error:
             (kernel,) = error.args
             if kernel.shape.group == 1:
@@ -52,7 +53,7 @@ class Plan:
 
     def __init__(self, device: Device, profile: Profile, dry: bool) -> None:
         self.device, self.profile, self._dry = device, profile, dry
-        self.sources: list[Source] = []
+        self.sources: list[tuple[Source, tuple[str, ...]]] = []  # each with its compiler's flags
         self.commands: list[Command] = []
         self.harmless = 0  # how many commands at the start write nothing but scratch memory
         self.result: DType | None = None  # what a kernel writes to the argument `result`
@@ -62,7 +63,8 @@ class Plan:
         self._bound: Callable[[], Bindings | None] = lambda: None
         self._arguments: dict[str, list[tuple[_Setter, int, Any]]] = defaultdict(list)
         self._values: dict[str, object] = {}
-        self._address_buffer = None
+        self._address_buffer: Buffer | None = None
+        self._addresses: object = None  # that it holds
 
     def scratch(self, sizes: Sequence[int], alignment: int = arena.ALIGNMENT) -> list[View]:
         """Memory that lives as long as the plan."""
@@ -83,12 +85,13 @@ class Plan:
 
     def _add_launches(self, kernel: Kernel, jobs: list[Job], piece: int) -> None:
         device, profile = self.device, self.profile
-        self.sources.append(source := source_of(kernel, profile))
+        source, flags = source_of(kernel, profile), kernel.flags(profile)
+        self.sources.append((source, flags))
         if local_bytes(kernel, source) > profile.local_memory:  # It might not even compile.
             raise _TooLargeError(kernel)
         if self._dry:
             return
-        program, slots = device.compile(source, *kernel.flags(profile)), kernel.slots(profile)
+        program, slots = device.compile(source, *flags), kernel.slots(profile)
         max_pieces = max(1, profile.max_buffer // _LONGEST_PIECE)
         for table in planner.tables(kernel, slots, jobs, piece, max_pieces):
             launch = device.launch(program, kernel.name, table.groups, kernel.shape.group)
@@ -118,10 +121,8 @@ class Plan:
             self._bound = lambda: None
             for set_argument, index, buffer in self._slots:
                 set_argument(index, bindings.buffers[buffer])
-            if _ADDRESSES.name in self._arguments:
-                addresses = raw(np.array(bindings.addresses, np.uint64))
-                self._address_buffer = self._address_buffer or self.device.empty(addresses.size)
-                self.device.upload(self._address_buffer, 0, addresses)
+            if _ADDRESSES.name in self._arguments and bindings.addresses != self._addresses:
+                self._send_addresses(bindings)
             self._bound = weakref.ref(bindings)
         for name, uses in self._arguments.items():
             value = self._address_buffer if name == _ADDRESSES.name else arguments[name]
@@ -134,3 +135,12 @@ class Plan:
                     for set_argument, index, number in uses:
                         set_argument(index, number(value))
                 self._values[name] = value
+
+    def _send_addresses(self, bindings: Bindings) -> None:
+        self._addresses, data = None, np.frombuffer(bindings.addresses, np.uint8)
+        if self._address_buffer is None:
+            self._address_buffer = self.device.constant(data)
+        else:
+            start = bindings.inherited * bindings.addresses.itemsize  # Those never change.
+            self.device.upload(self._address_buffer, start, data[start:])
+        self._addresses = bindings.addresses

@@ -76,7 +76,7 @@ def tables(
 ) -> Iterator[Table]:
     """Cover each unit of each job once, with at most `piece` units and `max_pieces` a launch."""
     table = Table(kernel, slots)
-    jobs, opening = _largest_first(jobs)
+    jobs, opening = _largest_first(jobs) if max(slots) > 1 else (jobs, math.inf)
     for job in jobs:
         for start in range(0, job.units, piece):
             units = min(piece, job.units - start)

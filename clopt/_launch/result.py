@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from clopt._devices.device import Device, Event, raw
+from clopt._devices.device import Buffer, Device, Event, raw
 from clopt._devices.driver import guard
 from clopt._dtypes import DType
 
@@ -35,6 +35,20 @@ class Result:
     def __del__(self) -> None:
         if hasattr(self, "buffer"):
             self._device.spare_buffers.append(self.buffer)
+
+
+class Latest:
+    """Bytes that each replay of a graph writes again."""
+
+    def __init__(self, device: Device, buffer: Buffer, dtype: DType) -> None:
+        self._device, self.buffer, self._dtype = device, buffer, dtype
+
+    def read(self) -> Any:
+        value = np.empty(1, self._dtype)
+        with guard:
+            self._device.download(self.buffer, 0, raw(value))
+            self._device.wait()
+        return value[0]
 
 
 class Scalar:

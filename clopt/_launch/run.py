@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clopt._change import Action, Change
-from clopt._devices.device import Event
+from clopt._devices.device import Outcome
 from clopt._launch.plan import Plan
 from clopt._launch.result import Result
 from clopt._tensors.bindings import Bindings
@@ -26,17 +26,19 @@ class Run:
             arguments = {**arguments, "result": self.result.buffer}
         plan.bind(bindings, arguments)
         self._staged = [staging for each in self._bindings for staging in each.staged]
-        self._on_host = any([self._staged, *[each.addresses for each in self._bindings]])
-        self._events: list[Event] = []
+        direct = plan.device.profile.uses_host_memory
+        self._on_host = self._staged or (direct and any(b.addresses for b in self._bindings))
+        self._outcomes: list[Outcome] = []
 
     def actions(self) -> list[Action]:
         return [self._send, self._enqueue, self._end]
 
     def started(self) -> bool:
-        return len(self._events) > self._plan.harmless
+        return len(self._outcomes) > self._plan.harmless
 
     def make(self) -> Result | None:
         """For a run that is the whole of a change."""
+        self._plan.device.refuse_capture()
         Change(self.actions(), self.started).make()
         return self.result
 
@@ -49,18 +51,18 @@ class Run:
             device.follow(())
 
     def _enqueue(self) -> None:
-        events = self._events
+        outcomes = self._outcomes
         try:
             # No bytecode runs between a command and the note that it is enqueued.
-            events.extend(map(operator.call, self._plan.commands[len(events) :]))
+            outcomes.extend(map(operator.call, self._plan.commands[len(outcomes) :]))
         except BaseException:
             if self._on_host:  # Kernels must be done with memory before its owner can free it.
                 self._plan.device.wait()
             raise
 
     def _end(self) -> None:
-        device, done = self._plan.device, self._events[-1]
-        device.submit(self._events)
+        device = self._plan.device
+        done = device.submit(self._outcomes)
         if self.result:
             self.result.written = done
         for each in self._bindings:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from clopt import _checks
-from clopt._devices.arrays import DeviceArray, array_on, device_for
+from clopt._devices.arrays import DeviceArray, device_for
 from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.cache import run_shared
 from clopt._launch.kernel import Argument
@@ -51,8 +51,8 @@ class LossCall:
         self.arithmetic: DType = arithmetic(self.input.dtype)
         self._beside: tuple[Bindings, ...] = ()
         if checked_scaler(scaler) and scaler and grad is not None:
-            scale, bindings = scaler._place(self.device)
-            self.arguments["loss_scale"], self._beside = scale.base_data, (bindings,)
+            scale, _, bindings = scaler._place(self.device)
+            self.arguments["loss_scale"], self._beside = scale, (bindings,)
 
     @property
     def scale_arguments(self) -> list[Argument]:
@@ -65,7 +65,7 @@ class LossCall:
             array = self.arrays.get(name)
             if isinstance(array, np.ndarray) and array.size and array.dtype in C_TYPES:
                 data = self.device.constant(array.ravel())
-                self.arrays[name] = array_on(self.device, data, array.shape, array.dtype)
+                self.arrays[name] = self.device.array(data, array.shape, array.dtype)
 
     def describe(self, name: str, shape: tuple[int, ...] | None = None, **options: Any) -> Tensor:
         label = {"upstream": "grad_scale"}.get(name, name)
@@ -128,7 +128,7 @@ class LossCall:
 
     def _empty(self, shape: tuple[int, ...]) -> Any:
         if isinstance(self.input, DeviceArray):
-            return array_on(self.device, None, shape, self.arithmetic)
+            return self.device.array(None, shape, self.arithmetic)
         return np.empty(shape, self.arithmetic)
 
 

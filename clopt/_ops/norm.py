@@ -18,6 +18,11 @@ from clopt._tensors.view import View
 VERDICT_BYTES = 48
 
 
+def verdict_dtype(arithmetic: DType) -> DType:
+    floats = [(name, arithmetic) for name in ("norm", "unit", "rescale", "factor")]
+    return np.dtype([("skipped", np.int64), ("skips", np.int64), *floats])
+
+
 def norm_in(verdict: Any) -> float:
     return float(verdict["norm"]) * float(verdict["unit"])
 
@@ -97,5 +102,4 @@ def add_verdict(
         skips=skips,
         scales=scales,
     )
-    floats = [(name, arithmetic) for name in ("norm", "unit", "rescale", "factor")]
-    plan.result = np.dtype([("skipped", np.int64), ("skips", np.int64), *floats])
+    plan.result = verdict_dtype(arithmetic)

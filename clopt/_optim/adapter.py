@@ -5,13 +5,17 @@ import weakref
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from clopt import _checks
 from clopt._change import Action
 from clopt._checkpoint import load, matching, save
 from clopt._checkpoint.matching import Checkpoint
 from clopt._checkpoint.save import saved_rate, step_dtype
 from clopt._optim.optimizer import Optimizer
 from clopt._params import state
-from clopt._params.framework import Bucket, Framework
+from clopt._params.framework import Bucket, Framework, SumAcross
 from clopt._params.groups import (
     GLOBAL,
     STORAGE,
@@ -22,6 +26,7 @@ from clopt._params.groups import (
 )
 from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
 from clopt._params.params import TIED_WEIGHTS
+from clopt._tensors.tensor import Addresses
 from clopt._tensors.view import View
 
 __all__ = [
@@ -34,6 +39,7 @@ __all__ = [
     "Checkpoint",
     "Param",
     "StateArray",
+    "SumAcross",
     "as_groups",
     "defaults_of",
     "named_tensors",
@@ -60,6 +66,22 @@ class Adapter(Framework):
     @property
     def overrides_step(self) -> bool:
         return type(self.core).step is not Optimizer.step
+
+    def step_by_address(self, grads: Addresses, grad_scale: float) -> None:
+        with self.core._lock:
+            self.core._stepper.step(grads, _checks.number("grad_scale", grad_scale), False)
+
+    def compile(self) -> None:
+        """Compile now what a step is likely to need."""
+        with self._params.device.compiling():
+            for source, flags in self.core._stepper.sources():
+                self._params.device.compile(source, *flags)
+
+    def among_weights(
+        self, starts: NDArray[np.uint64], sizes: NDArray[np.uint64]
+    ) -> NDArray[np.bool_]:
+        """Which of these stretches of addresses reach into a weight."""
+        return self._params.occupied.touches(starts, sizes)
 
     def add_group(self, group: Mapping[str, Any]) -> None:
         Optimizer.add_param_group(self.core, group)
@@ -98,7 +120,7 @@ class Adapter(Framework):
         return {buffer for view in views for buffer in view.memory}
 
     def header(self) -> str:
-        """The state that belongs to no tensor, as JSON."""
+        """The state that belongs to no tensor, as JSON. It may wait for the last step."""
         return json.dumps(save.header(self._params))
 
     def progress_in(self, header: str | bytes) -> dict[str, Any]:

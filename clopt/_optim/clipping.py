@@ -1,31 +1,27 @@
 """The part of a step that looks at all gradients first: unscaling, clipping and skipping."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from clopt import _checks
-from clopt._devices.device import Device, Event
+from clopt._devices.device import Device, Outcome
 from clopt._dtypes import DType
 from clopt._launch.plan import Plan
-from clopt._launch.result import Result
+from clopt._launch.result import Latest, Result
 from clopt._ops import norm
 from clopt._ops.elementwise import partial_bytes
+from clopt._params.framework import SumAcross
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.view import View
-
-SumAcross = Callable[[NDArray[Any]], None]
 
 
 class StepResult:
     """What one step found. It keeps its own values, and reading them waits for that step."""
 
-    def __init__(self, verdict: Result | None, skipped: bool = False) -> None:
+    def __init__(self, verdict: Result | Latest | None, skipped: bool = False) -> None:
         self._verdict, self._skipped = verdict, skipped
 
     @property
@@ -64,8 +60,8 @@ class Clipping:
         self.bindings: tuple[Bindings, ...] = ()
         if scaler is not None:
             scaler._require_free()
-            array, bindings = scaler._place(device)
-            self.arguments |= {"scaler": array.base_data, **scaler._settings}
+            buffer, _, bindings = scaler._place(device)
+            self.arguments |= {"scaler": buffer, **scaler._settings}
             self.bindings = (bindings,)
 
     def add(
@@ -82,10 +78,8 @@ class Clipping:
         norm.add_verdict(plan, partials, arithmetic, self.verdict, skips=self.skips, scales=scales)
 
 
-def _exchange(device: Device, total: View, arithmetic: DType, sum_across: SumAcross) -> Event:
-    (part,) = total.parts(sums := np.empty(4, arithmetic))
-    device.download(*part)
-    device.wait()
-    sum_across(sums)
-    device.write(*part)
+def _exchange(device: Device, total: View, arithmetic: DType, sum_across: SumAcross) -> Outcome:
+    sum_across(
+        device, total.memory[0], partial_bytes(arithmetic) // arithmetic.itemsize, arithmetic
+    )
     return device.marker()()

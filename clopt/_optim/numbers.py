@@ -2,13 +2,15 @@
 
 import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from clopt._devices.device import Device
-from clopt._params.groups import Group
+from clopt._params.groups import checked_option, rate_at
 from clopt._params.param import Param
-from clopt._params.progress import Progress
+from clopt._params.params import Params
+from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import TensorRule
 from clopt._tensors.view import View
 
@@ -29,18 +31,49 @@ class Numbers:
                 size += -size % _ALIGNMENT
         self._buffer = device.zeros(size)
         self._written: tuple[object, bytes] = (None, b"")  # for what, and the bytes
+        self._used = False
 
     def view(self, param: Param) -> View:
         return View((self._buffer,), self._offsets[param.group, id(param.rule)][1])
 
-    def update(self, groups: Sequence[Group], progress: Progress, grad_scale: float) -> None:
+    def update(self, params: Params, grad_scale: float) -> None:
+        groups, rates = params.groups, params.framework.rates
         options = [group.options for group in groups]
-        steps = progress.steps if any(callable(each["lr"]) for each in options) else 0
-        if (wanted := (options, steps, grad_scale)) == self._written[0]:
-            return
+        copied = [k for k in rates if not self._derives_from_rate(params, k)]
+        for k in rates.keys() - copied:
+            if self._device.capturing():
+                raise ValueError(
+                    f"{params.declaration.name} derives numbers from lr on the host, so a graph "
+                    "cannot read its rate from a tensor; derive them in its template"
+                )
+            options[k] = options[k] | {
+                "lr": checked_option(params.declaration, "lr", rates[k].get())
+            }
+        steps = params.progress.steps if any(callable(each["lr"]) for each in options) else 0
+        if (wanted := (options, steps, grad_scale, copied)) != self._written[0]:
+            self._write(params.declaration, *wanted)
+        for (group, _), (rule, offset) in self._offsets.items() if copied else ():
+            if group in copied and "lr" in rule.numbers:
+                offset += rule.numbers.index("lr") * rule.arithmetic.itemsize
+                self._device.array(self._buffer, (), rule.arithmetic, offset).set(rates[group])
+
+    def _derives_from_rate(self, params: Params, group: int) -> bool:
+        rules = [rule for (k, _), (rule, _) in self._offsets.items() if k == group]
+        derived = params.declaration.derived_from_rate(params.groups[group].options)
+        return any(not derived.isdisjoint(rule.numbers) for rule in rules)
+
+    def _write(
+        self,
+        declaration: Declaration,
+        options: list[dict[str, Any]],
+        steps: int,
+        grad_scale: float,
+        copied: list[int],
+    ) -> None:
         numbers = [
-            group.numbers(steps) | {"grad_factor": -grad_scale if each["maximize"] else grad_scale}
-            for group, each in zip(groups, options, strict=True)
+            declaration.numbers(each | {"lr": rate_at(declaration, each["lr"], steps)})
+            | {"grad_factor": -grad_scale if each["maximize"] else grad_scale}
+            for each in options
         ]
         content = bytearray()
         for (group, _), (rule, _) in self._offsets.items():
@@ -49,6 +82,9 @@ class Numbers:
             )
             content += bytes(-len(content) % _ALIGNMENT)
         if content != self._written[1]:
-            self._written = None, b""
-            self._device.upload(self._buffer, 0, np.frombuffer(content, np.uint8))
-        self._written = wanted, bytes(content)
+            # Nothing can be reading new memory, and this way a graph does not record the copy.
+            send = self._device.upload if self._used else self._device.write
+            self._written, self._used = (None, b""), True
+            send(self._buffer, 0, np.frombuffer(content, np.uint8))
+        # A rate that is copied in will change the bytes.
+        self._written = (options, steps, grad_scale, copied), b"" if copied else bytes(content)

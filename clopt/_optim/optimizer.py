@@ -203,7 +203,8 @@ class Optimizer:
     def source(self) -> str:
         """The OpenCL C of a step, for gradients that are stored as their weights are."""
         with guard, self._lock:
-            return self._stepper.source()
+            texts = dict.fromkeys(source.text for source, _ in self._stepper.sources())
+        return f"\n// {'=' * 77}\n\n".join(texts)
 
     def __repr__(self) -> str:
         params = self._params

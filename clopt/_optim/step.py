@@ -17,18 +17,22 @@ from clopt._errors import Error
 from clopt._launch.cache import PlanCache
 from clopt._launch.plan import Plan, planned
 from clopt._launch.planner import Job
+from clopt._launch.result import Latest
 from clopt._launch.run import Run
 from clopt._ops import maps
 from clopt._ops.elementwise import Variable, users
+from clopt._ops.norm import verdict_dtype
+from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
 from clopt._optim.numbers import Numbers
 from clopt._params.param import Param
 from clopt._params.params import Params
+from clopt._programs.source import Source
 from clopt._rules.axes import LINES, MOST_ELEMENTS
 from clopt._rules.lower import lower
 from clopt._rules.tensor_rule import TensorRule, sections_of
 from clopt._tensors.bindings import Bindings
-from clopt._tensors.tensor import describe, require_shape
+from clopt._tensors.tensor import Addresses, describe, require_shape
 from clopt._tensors.view import View
 
 
@@ -38,6 +42,7 @@ class _Parts(NamedTuple):
     clips: bool = True
     updates: bool = True
     zeroes: bool = False
+    counts: bool = False  # on the device
 
 
 _WHOLE, _NO_RESULT = (_Parts(), _Parts(zeroes=True)), StepResult(None)
@@ -47,14 +52,17 @@ class Stepper:
     def __init__(self, params: Params, clipping: Clipping, require_grads: bool) -> None:
         self.clipping, self._params, self._require_grads = clipping, params, require_grads
         self._version = -1
+        self._graphs: Graphs | None = None
 
     def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         params, progress = self._params, self._params.progress
         self._catch_up()
         if not progress.training:
             raise Error("the weights are in their form for evaluation; call train() first")
-        grads, buckets = params.in_order(grads), params.framework.buckets
-        if len(buckets) <= 1:
+        grads = grads if isinstance(grads, Addresses) else params.in_order(grads)
+        if params.device.capturing():
+            return self._capture(grads, grad_scale, zero_grads)
+        if len(buckets := params.framework.buckets) <= 1:
             runs = [self._run(grads, _WHOLE[bool(zero_grads)], grad_scale)]
             actions = self._around(runs[0])
         else:
@@ -64,14 +72,36 @@ class Stepper:
                 own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
                 runs.append(self._run(own, _Parts(False, True, zero_grads), grad_scale))
                 actions += [before, *runs[-1].actions(), after]
-        self._numbers.update(params.groups, progress, 1.0 if self.clipping.active else grad_scale)
+        self._numbers.update(params, 1.0 if self.clipping.active else grad_scale)
         verdict = runs[0].result
         result = StepResult(verdict) if verdict else _NO_RESULT
         count = progress.count[0] + 1, verdict if self.clipping.skips else None
         actions.append(partial(setattr, progress, "count", count))
-        notice = partial(params.framework.weights_changed, grads, result)
-        params.commit(actions, notice, runs[0].started)
+        params.commit(actions, self._notice(grads, result), runs[0].started)
         return result
+
+    def _capture(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
+        """The graph gets a plan, addresses and numbers that no other step will rewrite."""
+        params, clipping = self._params, self.clipping
+        require_no_schedule(params.groups)
+        graphs = self._graphs = self._graphs or Graphs(params.device)
+        try:
+            self._version = -1
+            self._catch_up()
+            run = self._run(grads, _Parts(zeroes=bool(zero_grads), counts=True), grad_scale)
+            self._numbers.update(params, 1.0 if clipping.active else grad_scale)
+        finally:
+            self._version = -1
+        verdict = Latest(params.device, clipping.verdict.memory[0], verdict_dtype(self._widest))
+        result = StepResult(verdict) if clipping.active else _NO_RESULT
+        graphs.runs.append(run)
+        params.progress.replayed = graphs.replays, verdict
+        params.commit(run.actions(), self._notice(grads, result), run.started)
+        return result
+
+    def _notice(self, grads: Any, result: StepResult) -> Action:
+        which = grads.layouts if isinstance(grads, Addresses) else grads
+        return partial(self._params.framework.weights_changed, which, result)
 
     def change_mode(self, training: bool, template: str) -> None:
         """Change every weight by a rule that has no gradient and takes no step."""
@@ -79,6 +109,7 @@ class Stepper:
         self._catch_up()
         if params.progress.training == training:
             return
+        params.device.refuse_capture()
         structure = params.groups[0].structure._replace(averages=False)
 
         def rule_of(param: Param) -> TensorRule:
@@ -86,25 +117,24 @@ class Stepper:
             return replace(param.rule, sections=sections)
 
         everyone = dict.fromkeys(k for k, param in enumerate(params.all) if not param.frozen)
-        seed = (
-            ~params.progress.seed
-        )  # Another, lest the weights round as they did in the last step.
+        # Another seed, lest the weights round as they did in the last step.
+        seed = ~params.progress.seed
         plan = planned(params.device, lambda new: self._add_updates(new, everyone, seed, rule_of))
-        self._numbers.update(params.groups, params.progress, 1.0)
+        self._numbers.update(params, 1.0)
         run = Run(plan, self._weights, {})
         actions = self._around(run)
         actions.append(partial(setattr, params.progress, "training", training))
         notice = partial(params.framework.weights_changed, params.all, None)
         params.commit(actions, notice, run.started)
 
-    def source(self) -> str:
+    def sources(self) -> list[tuple[Source, tuple[str, ...]]]:
         """The kernels of a step whose gradients are stored as the weights are."""
         self._catch_up()
         grads = {
             k: view for k, view in enumerate(self._weights.views) if not self._params.all[k].frozen
         }
         plan = planned(self._params.device, lambda new: self._fill(new, grads, _Parts()), dry=True)
-        return f"\n// {'=' * 77}\n\n".join(dict.fromkeys(source.text for source in plan.sources))
+        return plan.sources
 
     def _catch_up(self) -> None:
         params = self._params
@@ -123,19 +153,24 @@ class Stepper:
         buckets = self._params.framework.buckets
         return [*[b.before for b in buckets], *run.actions(), *[b.after for b in buckets]]
 
-    def _run(self, grads: Sequence[Any], parts: _Parts, grad_scale: float) -> Run:
+    def _run(self, grads: Sequence[Any] | Addresses, parts: _Parts, grad_scale: float) -> Run:
         def fill(plan: Plan, views: list[View]) -> None:
-            present = [index for index, grad in enumerate(grads) if grad is not None]
+            each = grads.layouts if isinstance(grads, Addresses) else grads
+            present = [index for index, grad in enumerate(each) if grad is not None]
             self._fill(plan, dict(zip(present, views, strict=True)), parts)
 
         gather, trusted = partial(self._gather, grads, parts), self._params.framework.watches_arrays
-        found = self._plans.find(parts, grads, gather, fill, trusted)
+        if isinstance(grads, Addresses):
+            found = self._plans.find_by_address(parts, grads, gather, fill)
+        else:
+            found = self._plans.find(parts, grads, gather, fill, trusted)
         arguments = self.clipping.arguments | {"grad_scale": grad_scale}
         return Run(*found, arguments, self._weights, *self.clipping.bindings)
 
-    def _gather(self, grads: Sequence[Any], parts: _Parts, bindings: Bindings) -> None:
+    def _gather(self, grads: Sequence[Any] | Addresses, parts: _Parts, bindings: Bindings) -> None:
+        arrays = grads.arrays(bindings.device) if isinstance(grads, Addresses) else grads
         described = []
-        for param, array in zip(self._params.all, grads, strict=True):
+        for param, array in zip(self._params.all, arrays, strict=True):
             weight = param.weight
             if array is not None:
                 label = weight.label.replace("params", "grads", 1)
@@ -157,6 +192,8 @@ class Stepper:
             self._add_updates(plan, grads, self._params.progress.seed, lambda param: param.rule)
         if parts.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
+        if parts.counts and self._graphs:
+            self._graphs.add_count(plan)
 
     def _add_updates(
         self,

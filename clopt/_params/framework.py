@@ -1,13 +1,15 @@
 """What an optimizer asks of whoever owns its tensors. These answers are for plain arrays."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from clopt._change import Action
+from clopt._devices.arrays import FrameworkArray
 from clopt._devices.device import Buffer, Device
+from clopt._dtypes import DType
 from clopt._params.param import Param
+
+SumAcross: TypeAlias = Callable[[Device, Buffer, int, DType], None]  # and so many of this type
 
 
 class Bucket(NamedTuple):
@@ -23,9 +25,12 @@ class Framework:
 
     whole_model = True  # Otherwise it may pass only some of a model's tensors, or none.
     watches_arrays = False  # For a tensor that has changed, it passes another array.
+    owns_groups = False  # Users edit the framework's, and never the core's.
     buckets: Sequence[Bucket] = ()  # Without any, all weights are updated at once.
-    # Adds up, in place, the squares of all ranks that share out the weights.
-    sum_across: Callable[[NDArray[Any]], None] | None = None
+    # Adds up the numbers in this buffer, in place and in the device's order of work, over all
+    # ranks that share out the weights.
+    sum_across: SumAcross | None = None
+    rates: Mapping[int, FrameworkArray] = {}  # by group, those that are to be read on the device
 
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         """Zeros, for state."""

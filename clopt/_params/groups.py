@@ -125,21 +125,21 @@ class Group:
         live.update(options)
         self._seen = dict(live)  # Last, so that an edit is found again after Ctrl-C.
 
-    def edits(self, live: dict[str, Any]) -> tuple[dict[str, Any], Structure] | None:
-        """The checked options and their structure, if the user has changed any."""
+    def require_same_params(self, live: dict[str, Any]) -> None:
         params = live.get("params", ())
         if len(params) != len(self.arrays) or not all(map(operator.is_, params, self.arrays)):
             raise ValueError('a group\'s "params" cannot be edited; use add_param_group')
-        self._seen["params"] = params  # Comparing another list would compare its arrays.
+
+    def edits(self, live: dict[str, Any]) -> tuple[dict[str, Any], Structure] | None:
+        """The checked options and their structure, if the user has changed any."""
+        self._seen["params"] = live.get(
+            "params"
+        )  # Comparing another list would compare its arrays.
         with suppress(ValueError):  # An array has no truth value, and is an edit.
             if live == self._seen:
                 return None
         refuse_unknown("a group", live.keys() & GLOBAL.keys(), self.options)
         return self.checked(self.options | live)
-
-    def numbers(self, steps: int) -> dict[str, float]:
-        lr = rate_at(self._declaration, self.options["lr"], steps)
-        return self._declaration.numbers(self.options | {"lr": lr})
 
 
 def rate_at(declaration: Declaration, lr: Any, steps: int) -> float:

@@ -109,6 +109,9 @@ class Params:
         """Follow weights that changed in place, and the user's edits of the groups."""
         self.require_whole()
         self.follow_weights()
+        if not self.framework.owns_groups:
+            for group, live in zip(self.groups, self.live, strict=True):
+                group.require_same_params(live)
         edits = {
             k: found for k, group in enumerate(self.groups) if (found := group.edits(self.live[k]))
         }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from clopt._launch.result import Result
+from clopt._launch.result import Latest, Result
 from clopt._scaler import LossScaler
 
 
@@ -12,11 +12,16 @@ class Progress:
         self.seed, self.scaler, self.training = seed, scaler, True
         # Steps tried, and the last verdict that could skip one. As a pair they change at once.
         self.count: tuple[int, Result | None] = (0, None)
+        # Once a step is in a graph, only the device can count: its replays, and the verdict.
+        self.replayed: tuple[Latest, Latest] | None = None
 
     @property
     def steps(self) -> int:
         """Waits for the last verdict, which knows how many were skipped."""
         tried, verdict = self.count
+        if self.replayed:
+            replays, latest = self.replayed
+            return tried + int(replays.read()) - int(latest.read()["skips"])
         return tried - (int(verdict.read()["skips"]) if verdict else 0)
 
     def saved(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -140,3 +141,16 @@ class Declaration:
                 numbers[f"log_{name}"] = math.log(number) if number > 0 else _LEAST_LOG
         numbers.update(self.constants(options))
         return numbers
+
+    def derived_from_rate(self, options: Mapping[str, Any]) -> set[str]:
+        """The numbers, beside lr itself, that may change with it."""
+        constants = self.constants(watched := _Watched(options))
+        return {"one_minus_lr", "log_lr", *(constants if watched.rate_was_read else ())}
+
+
+class _Watched(UserDict[str, Any]):
+    rate_was_read = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.rate_was_read |= name == "lr"
+        return super().__getitem__(name)

@@ -1,10 +1,11 @@
 """The memory that one call brings to a plan."""
 
+from array import ArrayType
 from collections.abc import Sequence
 
 import numpy as np
 
-from clopt._devices.arrays import EventLists
+from clopt._devices.arrays import AddressedArray, EventLists
 from clopt._devices.device import Buffer, Device
 from clopt._tensors.layout import Order, dims_of
 from clopt._tensors.staging import Staging
@@ -23,7 +24,7 @@ class Bindings:
         self.device = device
         self.views: list[View] = []
         self.buffers: list[Buffer] = []
-        self.addresses = list(addresses)
+        self.addresses, self.inherited = ArrayType("Q", addresses), len(addresses)
         self.events = EventLists()
         self.staged: list[Staging] = []
         self._temporaries: list[object] = []
@@ -45,7 +46,10 @@ class Bindings:
         """
         layout = tensor.layout
         order = layout.order if order is None else order
-        if layout.size == 0:
+        if isinstance(tensor.array, AddressedArray):  # Each takes an entry, even if it is empty.
+            view = View((len(self.addresses),), 0, 0, layout, dims_of(layout, order), True)
+            self.addresses.append(tensor.start)
+        elif layout.size == 0:
             view = View(layout=layout)
         elif tensor.buffer is not None:
             self.events.lists.append(tensor.array.events)

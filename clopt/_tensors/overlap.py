@@ -41,12 +41,12 @@ class Occupied:
     """Dense tensors that share no memory, in order, so that others are quickly checked."""
 
     def __init__(self) -> None:
-        self.buffers: dict[Buffer, list[Tensor]] = {}  # The host's are under None.
-        self._host_bounds: NDArray[np.uint64] | None = None
+        self.buffers: dict[Buffer, list[Tensor]] = {}  # Those with an address are under None.
+        self._bounds: NDArray[np.uint64] | None = None
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """They must have been checked. Adding one again changes nothing."""
-        self._host_bounds = None
+        self._bounds = None
         for tensor in sorted((t for t in tensors if t.layout.size), key=_low):
             others = self.buffers.setdefault(tensor.buffer, [])
             index = bisect_left(others, _low(tensor), key=_low)
@@ -61,15 +61,20 @@ class Occupied:
                     break
                 _refuse_sharing(others[index], tensor, remedy)
 
-    def has_room(self, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
-        """Whether these stretches of host memory are clear of the tensors, and of each other."""
-        if self._host_bounds is None:
+    def touches(self, starts: NDArray[np.uint64], sizes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Which of these stretches of addresses reach into a tensor."""
+        if self._bounds is None:
             bounds = [(_low(tensor), _high(tensor)) for tensor in self.buffers.get(None, ())]
-            self._host_bounds = np.array(bounds, np.uint64).reshape(-1, 2).T
-        starts = np.array(addresses, np.uint64)
-        lows = np.sort(np.concatenate([self._host_bounds[0], starts]))
-        highs = np.sort(np.concatenate([self._host_bounds[1], starts + np.array(sizes, np.uint64)]))
-        return bool((highs[:-1] <= lows[1:]).all() and (lows[:-1] < lows[1:]).all())
+            self._bounds = np.array([*bounds, (2**64 - 1,) * 2], np.uint64).T.copy()
+        lows, highs = self._bounds
+        touching: NDArray[np.bool_] = lows[highs.searchsorted(starts, "right")] < starts + sizes
+        return touching
+
+    def has_room(self, addresses: Sequence[int], nbytes: Sequence[int]) -> bool:
+        """Whether these stretches of addresses are clear of the tensors, and of each other."""
+        starts, sizes = np.array([addresses, nbytes], np.uint64)[:, np.argsort(addresses)]
+        apart = (starts[:-1] + np.maximum(sizes[:-1], 1) <= starts[1:]).all()
+        return bool(apart and not self.touches(starts, sizes).any())
 
 
 def _refuse_sharing(a: Tensor, b: Tensor, remedy: str) -> None:

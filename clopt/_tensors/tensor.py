@@ -1,12 +1,13 @@
 """Users' arrays, checked and described in one way, wherever they live."""
 
+from array import ArrayType
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clopt._devices.arrays import DeviceArray, locate, reaches
+from clopt._devices.arrays import AddressedArray, DeviceArray, locate, reaches
 from clopt._devices.device import Buffer, Device
 from clopt._dtypes import FLOAT64, FLOATS, DType
 from clopt._tensors.layout import Layout, layout_of
@@ -19,8 +20,8 @@ class Tensor(NamedTuple):
     label: str  # what errors call it
     array: Any
     layout: Layout
-    buffer: Buffer | None  # None on the host, and when empty
-    start: int  # of the first element: bytes into the buffer, or the host address
+    buffer: Buffer | None  # None for what has an address, and when empty
+    start: int  # of the first element: bytes into the buffer, or the address
 
     @property
     def on_host(self) -> bool:
@@ -33,8 +34,28 @@ class Tensor(NamedTuple):
         )
 
 
+class Addresses(NamedTuple):
+    """Many arrays in memory that the device reaches by address, with no object for each.
+
+    Whoever makes this answers for the addresses: that they are valid, aligned to an element,
+    and clear of what is written.
+    """
+
+    layouts: tuple[Layout | None, ...]  # None for an absent array
+    addresses: "ArrayType[int]"  # of those that are present
+
+    def arrays(self, device: Device) -> list[AddressedArray | None]:
+        rest = iter(self.addresses)
+        return [
+            AddressedArray(device, next(rest), each.shape, each.strides, each.dtype)
+            if each
+            else None
+            for each in self.layouts
+        ]
+
+
 def is_array(value: object) -> bool:
-    return isinstance(value, DeviceArray | np.ndarray | np.generic)
+    return isinstance(value, DeviceArray | AddressedArray | np.ndarray | np.generic)
 
 
 def describe(
@@ -48,7 +69,7 @@ def describe(
     """Refuses whatever a kernel on this device could not safely read, or write."""
     if isinstance(array, np.generic) and not writes:  # Arithmetic on a 0-d array gives these.
         array = np.asarray(array)
-    if not isinstance(array, DeviceArray | np.ndarray):
+    if not isinstance(array, DeviceArray | AddressedArray | np.ndarray):
         raise TypeError(
             f"{label} is a {type(array).__name__}; pass a pyopencl.array.Array or a numpy.ndarray"
         )
@@ -70,9 +91,12 @@ def describe(
         raise ValueError(
             f"{label} is in another OpenCL context than the rest; create all arrays in one"
         )
-    if layout.size == 0:
+    if isinstance(array, AddressedArray):
+        buffer, start = None, array.address
+    elif layout.size:
+        buffer, start = locate(label, array, layout.low, layout.high, writes)
+    else:
         return Tensor(label, array, layout, None, 0)
-    buffer, start = locate(label, array, layout.low, layout.high, writes)
     itemsize = layout.dtype.itemsize
     if start % itemsize or any(stride % itemsize for stride in layout.strides):
         raise ValueError(f"{label} is not aligned to its {itemsize}-byte elements; pass a copy")

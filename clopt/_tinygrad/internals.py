@@ -19,7 +19,7 @@ from tinygrad.engine.realize import capturing
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import KernelInfo, UOp
 
-from clopt._devices.arrays import DeviceArray, array_on
+from clopt._devices.arrays import DeviceArray
 from clopt._devices.borrowed import buffer_at, queue_at
 from clopt._devices.opencl import Queue, device_of
 from clopt._dtypes import BFLOAT16
@@ -93,7 +93,7 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def array_of(queue: Queue, handle: Handle, shape: Any, dtype: np.dtype[Any]) -> DeviceArray:
-    array: DeviceArray = array_on(device_of(queue), buffer_at(_address(handle)), shape, dtype)
+    array: DeviceArray = device_of(queue).array(buffer_at(_address(handle)), shape, dtype)
     return array
 
 

@@ -16,7 +16,8 @@ __all__ += _adapters.built_in()
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The torch form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _TorchOptimizer, __name__, offload=False)
+    keywords = {"offload": False, "capturable": False, "process_group": None}
+    return _adapters.twin(optimizer, _TorchOptimizer, __name__, **keywords)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from clopt._devices.choice import cpu_queue
+from clopt._devices.opencl import Queue
 from clopt._optim.adapter import Bucket
 from clopt.torch import _views as views
 from clopt.torch._on_host import OnHost
@@ -64,6 +66,10 @@ class Offload(OnHost):
         self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the mirror, and itself
         self._grads: dict[int, torch.Tensor] = {}  # mirrors
         super().__init__(optimizer, device, *rest)
+        self._takes_addresses = False
+
+    def _queue(self, given: Queue | None) -> Queue:
+        return given or cpu_queue()
 
     def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         views.refuse_ties(self._labelled())
@@ -72,9 +78,9 @@ class Offload(OnHost):
             self._grads.pop(index, None)
         return super()._arrays({index: self._weights[index][0] for index in weights})
 
-    def _gradients(self, grads: list[torch.Tensor | None]) -> list[Any]:
+    def _gradient_arrays(self, grads: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         """Start the copies down. Weights come too, since the user may have changed them."""
-        pairs = {k: (self._mirror(k, g), g) for k, g in enumerate(grads) if g is not None}
+        pairs = {k: (self._mirror(k, g), g) for k, g in grads.items()}
         # The norm needs every gradient before any update, and so may a subclass's own step.
         first = self.takes_norm or self.overrides_step
         arrived = self._link.fetch(pairs.values()) if first else None
@@ -86,12 +92,12 @@ class Offload(OnHost):
             buckets.append(Bucket(indices, partial(_wait, arrival), send))
         self.buckets = buckets
         _wait(arrived)
-        return [self._host_array(k, pairs[k][0]) if k in pairs else None for k in range(len(grads))]
+        return super()._gradient_arrays({k: mirror for k, (mirror, _) in pairs.items()})
 
     def _shared_out(self, indices: Sequence[int]) -> Iterable[list[int]]:
         sizes = [self._weights[index][0].numel() for index in indices]
         # A device with memory of its own is sent all the weights at each run, so it gets one.
-        direct = self._opencl.profile.uses_host_memory
+        direct = self._device.profile.uses_host_memory
         size = max(sum(sizes) / _BUCKETS, _LEAST_BUCKET) if direct else sum(sizes) + 1
         buckets: dict[int, list[int]] = {}
         for index, before in zip(indices, accumulate(sizes, initial=0), strict=False):

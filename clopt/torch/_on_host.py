@@ -7,7 +7,7 @@ import torch
 
 from clopt._devices.choice import host_queue
 from clopt._devices.device import Buffer, Device
-from clopt._devices.opencl import Queue
+from clopt._devices.opencl import OpenCLDevice, Queue
 from clopt._tensors.layout import Layout
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -18,7 +18,9 @@ class OnHost(TorchAdapter):
 
     def __init__(self, *arguments: Any) -> None:
         self._grad_arrays: dict[int, tuple[int, object, Layout, Any]] = {}
+        self._lent = False
         super().__init__(*arguments)
+        self._takes_addresses = self._device.profile.uses_host_memory
 
     def _queue(self, given: Queue | None) -> Queue:
         return given or host_queue()
@@ -30,9 +32,8 @@ class OnHost(TorchAdapter):
                 weight.data = weight.data.clone()
         return {k: views.host_array(views.layout(w), w.data_ptr()) for k, w in weights.items()}
 
-    def _gradients(self, grads: list[torch.Tensor | None]) -> list[Any]:
-        grads[:] = [g.resolve_neg() if g is not None and g.is_neg() else g for g in grads]
-        return [None if grad is None else self._host_array(k, grad) for k, grad in enumerate(grads)]
+    def _gradient_arrays(self, grads: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+        return {index: self._host_array(index, grad) for index, grad in grads.items()}
 
     def _host_array(self, index: int, grad: torch.Tensor) -> Any:
         """The same array for the same memory, so that a step on it only enqueues."""
@@ -46,6 +47,7 @@ class OnHost(TorchAdapter):
 
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         arena = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
+        assert isinstance(device, OpenCLDevice)
         direct = device.profile.uses_host_memory
         buffer = device.wrap(arena.numpy()) if direct else device.zeros(nbytes)
         self._arenas[buffer] = arena
@@ -54,15 +56,15 @@ class OnHost(TorchAdapter):
     def lend(self) -> None:
         self.reclaim()
         for buffer, arena in self._copied():
-            self._opencl.upload(buffer, 0, arena.numpy())
+            self._device.upload(buffer, 0, arena.numpy())
         self._lent = True
 
     def reclaim(self) -> None:
         if self._lent:
             for buffer, arena in self._copied():
-                self._opencl.download(buffer, 0, arena.numpy())
-            self._opencl.wait()
+                self._device.download(buffer, 0, arena.numpy())
+            self._device.wait()
             self._lent = False
 
     def _copied(self) -> Iterable[tuple[Buffer, torch.Tensor]]:
-        return () if self._opencl.profile.uses_host_memory else self._arenas.items()
+        return () if self._device.profile.uses_host_memory else self._arenas.items()

@@ -1,46 +1,56 @@
 """A clopt optimizer behind torch's optimizer interface."""
 
 import copy
+import functools
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from clopt import _checks
-from clopt._devices.borrowed import UnavailableError
 from clopt._devices.driver import guard
+from clopt._devices.ptx import UnavailableError
 from clopt._optim.adapter import GLOBAL, defaults_of, refuse_unknown, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import HEADER, TorchAdapter
-from clopt.torch._in_place import InPlace
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
+from clopt.torch._on_stream import OnStream
 from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
 
 class TorchOptimizer(torch.optim.Optimizer):
     _kind: ClassVar[type[Optimizer]]
+    _adapter: TorchAdapter | None = None
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`.
 
     def __init__(
         self, params: Any, lr: Any = DEFAULT, *, offload: bool = False, **options: Any
     ) -> None:
-        for name in ("foreach", "fused", "capturable"):
+        for name in ("foreach", "fused"):
             options.pop(name, None)
+        own = {
+            "offload": _checks.flag("offload", offload),
+            "capturable": bool(options.pop("capturable", False)),
+            "process_group": sharding.ranks_of(options.pop("process_group", None)),
+        }
         if options.pop("differentiable", False):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
         options |= {} if lr is DEFAULT else {"lr": lr}
         self._settings = {name: options.pop(name, default) for name, default in GLOBAL.items()}
-        self._settings["offload"] = _checks.flag("offload", offload)
+        self._settings |= own
         self._reset()
-        self._zero = sharding.zero_group()
+        if zero := sharding.constructing_zero():
+            self._zero = zero.process_group
+            zero.register_state_dict_pre_hook(self._pass_header_on)
         super().__init__(
             params.items() if isinstance(params, Mapping) else params, defaults | options
         )
@@ -48,13 +58,47 @@ class TorchOptimizer(torch.optim.Optimizer):
             (adapter := self._current()).follow_options()
             adapter.check_options()
 
+    @property
+    def state(self) -> Any:
+        """As torch's. On CUDA, reading it waits for the last step."""
+        if self._adapter:
+            with torch.no_grad(), guard:
+                self._adapter.state_is_read()
+        return self.__dict__["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._adapter:
+            self._adapter.visible.within_reach = True
+        self.__dict__["state"] = state
+
+    def _is_capturable(self) -> bool:
+        return any(each.get("capturable") for each in (self._settings, *self.param_groups))
+
     def _reset(self) -> None:
-        self._adapter: TorchAdapter | None = None
+        self._adapter = None
         self._zero = None
         #: What the last step found: `.skipped` and `.grad_norm`.
         self.last_step: StepResult | None = None
 
-    @torch.no_grad()
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper for `step`, unless it has nothing to do: it costs more than the launches."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: TorchOptimizer, *arguments: Any, **options: Any) -> Any:
+            observed = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+            )
+            return (wrapped if observed else func)(self, *arguments, **options)
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -64,9 +108,8 @@ class TorchOptimizer(torch.optim.Optimizer):
             self.last_step = StepResult(None, skipped=True)
             return loss
         scale = getattr(self, "grad_scale", None)
-        with guard:
-            (adapter := self._current()).follow_options()
-            adapter.step(1.0 if scale is None else 1 / float(scale))
+        with torch.no_grad(), guard:
+            self._current().step(1.0 if scale is None else 1 / float(scale))
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -85,7 +128,7 @@ class TorchOptimizer(torch.optim.Optimizer):
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
         with torch.no_grad(), guard:
-            adapter = self._current() if portable or not self._adapter else self._adapter
+            adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()
             if adapter.storage_edited():
                 with suppress(ValueError):  # The rate may have ended below 0.
@@ -154,11 +197,21 @@ class TorchOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
         super().__setstate__(state)
+        self._settings = {"capturable": False, "process_group": None} | self._settings
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
         with torch.no_grad(), guard:
             (adapter := self._current()).follow_options()
             return adapter.call(name, *arguments, **options)
+
+    def _pass_header_on(self, zero: Any) -> None:
+        """ZeRO saves its own copy of the groups, which it took as the last step returned."""
+        with torch.no_grad(), guard:
+            zero.param_groups[0][HEADER] = self._saving_adapter().settle_header()
+
+    def _saving_adapter(self) -> TorchAdapter:
+        """A checkpoint is not to fail on what has been done to the weights."""
+        return self._adapter or self._current()
 
     def _current(self, state: bool = True) -> TorchAdapter:
         """The adapter, once it has caught up with what was done to the weights and the state.
@@ -185,14 +238,12 @@ class TorchOptimizer(torch.optim.Optimizer):
         label = label_of(names_of(self.param_groups), trained[0]) if params else ""
         if device.type == "meta":
             raise ValueError(f"{label} is on meta, which has no memory to step or to offload=True")
-        kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else InPlace
+        del options["capturable"]
+        kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else OnStream
         try:
             return kind(self, device, trained, options)
         except UnavailableError as reason:
-            raise ValueError(
-                f"{label} is on {device}, where it cannot be stepped in place ({reason}); "
-                "pass offload=True to step it through host memory"
-            ) from None
+            raise ValueError(f"{label} cannot be stepped in place on {device}: {reason}") from None
 
     def _refuse_global(self, group: Mapping[str, Any]) -> None:
         # ZeroRedundancyOptimizer repeats the constructor's keywords in each group, and copies them.

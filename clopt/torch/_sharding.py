@@ -1,22 +1,42 @@
 """Training in which each rank steps only a part of the model."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
-from torch.distributed.tensor import DTensor
 
-from clopt._optim.adapter import Param
+from clopt._devices.device import Buffer, Device, raw
+from clopt._dtypes import DType
+from clopt._optim.adapter import Param, SumAcross
+from clopt.torch import _views as views
+from clopt.torch._array import TensorArray
 
-SumAcross = Callable[[NDArray[Any]], None]
+
+class Ranks:
+    """A process group among an optimizer's settings. A copy of the optimizer shares it."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __deepcopy__(self, _: object) -> "Ranks":
+        return self
 
 
-def zero_group() -> Any:
-    """The process group of the ZeroRedundancyOptimizer that is constructing us, if one is.
+def ranks_of(group: object) -> Ranks | None:
+    if group is None:
+        return None
+    if not (torch.distributed.is_available() and isinstance(group, torch.distributed.ProcessGroup)):
+        raise TypeError(
+            f"process_group must be a ProcessGroup that this rank is in, or None, not {group!r}"
+        )
+    return Ranks(group)
+
+
+def constructing_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is constructing us, if one is.
 
     It hands each rank some whole tensors, and tells the optimizer nothing. Left at that, every
     rank would clip by the norm of its own share.
@@ -25,14 +45,12 @@ def zero_group() -> Any:
     while frame := frame and frame.f_back:
         caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
         if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(caller).__mro__):
-            return getattr(caller, "process_group", None)
+            return caller
     return None
 
 
-def _shard_groups(param: torch.Tensor) -> tuple[Any, ...]:
-    if not isinstance(param, DTensor):
-        return ()
-    placements = enumerate(param.placements)
+def _shard_groups(param: Any) -> tuple[Any, ...]:
+    placements = enumerate(param.placements if views.is_distributed(param) else ())
     return tuple(param.device_mesh.get_group(k) for k, p in placements if not p.is_replicate())
 
 
@@ -41,26 +59,54 @@ def _flattened(param: torch.Tensor) -> bool:
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
 
-def sum_across(params: Sequence[torch.Tensor], zero: Any) -> SumAcross | None:
+def _members(group: Any) -> set[int]:
+    return set(torch.distributed.get_process_group_ranks(group))
+
+
+def sum_across(params: Sequence[torch.Tensor], zero: Any, given: Ranks | None) -> SumAcross | None:
     """How to add up every rank's squares, so that all clip and skip alike."""
-    kinds = {_shard_groups(param) for param in params}
-    if len(kinds) > 1 or any(map(_flattened, params)):
+    if not given and any(map(_flattened, params)):
+        raise ValueError(
+            "max_grad_norm, scaler and skip_nonfinite need to know the ranks over which FSDP has "
+            "sharded the weights; pass process_group=model.process_group"
+        )
+
+    def beyond(groups: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(g for g in groups if not (given and _members(g) <= _members(given.group)))
+
+    kinds = {_shard_groups(param) for param in params if views.is_distributed(param)}
+    others = {beyond(_shard_groups(param)) for param in params}
+    if len(kinds) > 1 or len(others) > 1:
         raise ValueError(
             "max_grad_norm, scaler and skip_nonfinite need all weights to be sharded alike, as "
             "fully_shard on the whole model does; else leave them out and clip with torch"
         )
-    groups = [*(kinds.pop() if kinds else ()), *([] if zero is None else [zero])]
+    groups = [*(others.pop() if others else ()), *beyond([] if zero is None else [zero])]
+    groups += [given.group] if given else []
     return partial(_all_reduce, groups) if groups else None
 
 
-def _all_reduce(groups: Sequence[Any], sums: NDArray[Any]) -> None:
+def _all_reduce(
+    groups: Sequence[Any], device: Device, buffer: Buffer, count: int, dtype: DType
+) -> None:
+    if isinstance(array := device.array(buffer, count, dtype), TensorArray):
+        for group in groups:
+            torch.distributed.all_reduce(array.tensor, group=group)
+        return
+    device.download(buffer, 0, raw(sums := np.empty(count, dtype)))
+    device.wait()
     for group in groups:
-        on_host = "gloo" in dist.get_backend(group) or not torch.accelerator.is_available()
-        total = torch.from_numpy(sums).to(
-            "cpu" if on_host else torch.accelerator.current_accelerator()
-        )
-        dist.all_reduce(total, group=group)
+        on_host = "gloo" in torch.distributed.get_backend(group)
+        where = None if on_host else torch.accelerator.current_accelerator()
+        total = torch.from_numpy(sums).to(where or "cpu")
+        torch.distributed.all_reduce(total, group=group)
         sums[:] = total.cpu().numpy()
+    device.write(buffer, 0, raw(sums))
+
+
+def arrived(grad: torch.Tensor) -> torch.Tensor:
+    """The result of a collective may still be a promise, which has no memory."""
+    return grad.trigger_wait() if hasattr(grad, "trigger_wait") else grad
 
 
 def is_sharded(param: torch.Tensor) -> bool:
@@ -81,16 +127,19 @@ def require_shardable(param: Param, optimizer: str) -> None:
         )
 
 
-def like(param: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+def like(param: Any, shard: torch.Tensor) -> torch.Tensor:
     """State for each element, sharded as its weight is."""
-    if not isinstance(param, DTensor):
+    if not views.is_distributed(param):
         return shard
     if shard.dtype == torch.int16:  # Neither gloo nor NCCL can gather that.
         shard = shard.view(torch.bfloat16)
-    spec: Any = param._spec
+    spec = param._spec
     meta = spec.tensor_meta._replace(dtype=shard.dtype)
     # from_local would move offloaded state to the mesh's device, away from where it is stepped.
-    return DTensor(shard, type(spec)(spec.mesh, spec.placements, meta), requires_grad=False)
+    sharded: torch.Tensor = type(param)(
+        shard, type(spec)(spec.mesh, spec.placements, meta), requires_grad=False
+    )
+    return sharded
 
 
 def require_reduced(label: str, param: torch.Tensor, grad: torch.Tensor) -> None:

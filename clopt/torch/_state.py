@@ -4,8 +4,9 @@ torch's distributed wrappers and checkpoints read and write `state` directly. We
 or empty, a resume through them would be silently wrong.
 """
 
+import sys
 import weakref
-from collections.abc import KeysView, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, KeysView, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -24,20 +25,37 @@ State = MutableMapping[torch.Tensor, Any]
 Where = tuple[StateArray, View]
 
 
+def _entries(state: State) -> list[dict[str, Any]]:
+    return [entry for entry in state.values() if isinstance(entry, dict)]
+
+
 def _members(state: State) -> list[object]:
-    entries = [entry for entry in state.values() if isinstance(entry, dict)]
-    return list(chain(state, *map(dict.values, entries)))
+    return list(chain(state, *map(dict.values, _entries(state))))
+
+
+def _references(objects: Iterable[object]) -> set[int]:
+    """How many there are to each, beside the one that the iterable holds."""
+    (least,) = map(sys.getrefcount, [object()])
+    return {count - least for count in set(map(sys.getrefcount, objects))}
 
 
 class VisibleState:
-    def __init__(self, keys: set[str], arenas: Mapping[Buffer, torch.Tensor]) -> None:
-        """`keys` are those that are ours in an entry."""
-        self._keys, self._arenas = keys, arenas
+    """Checking every tensor would cost more than a step, so it is done only if one could change.
+
+    That takes a reference: one that was just handed out, or one that someone has kept.
+    """
+
+    def __init__(
+        self, state: Callable[[], State], keys: set[str], arenas: Mapping[Buffer, torch.Tensor]
+    ) -> None:
+        """`state` fetches the optimizer's unnoticed. `keys` are those that are ours in an entry."""
+        self._state, self._keys, self._arenas = state, keys, arenas
         # For each weight and key: where the state is, the tensor for it, and that one's facts.
         self._shown: dict[int, dict[str, tuple[Where, torch.Tensor, object]]] = {}
         self._watched: tuple[list[object], list[torch.Tensor], views.Watch] | None = None
-        self.counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
+        self._counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
         self.complete: set[int] = set()  # A step adds nothing to these entries.
+        self.within_reach = True  # of anyone else
 
     @property
     def shown(self) -> KeysView[int]:
@@ -46,13 +64,16 @@ class VisibleState:
     def own_part(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         return {key: views.local(value) for key, value in entry.items() if key in self._keys}
 
-    def replaced(self, state: State, params: Sequence[torch.Tensor]) -> dict[int, dict[str, Any]]:
+    def replaced(self, params: Sequence[torch.Tensor]) -> dict[int, dict[str, Any]]:
         """The entries in which someone has added, removed, replaced or reshaped a tensor."""
+        if not self.within_reach:
+            return {}
         if self._watched:
             members, tensors, watch = self._watched
-            if views.identical(_members(state), members) and watch.unchanged(tensors):
+            if views.identical(_members(self._state()), members) and watch.unchanged(tensors):
+                self.within_reach = not self._ours_alone(tensors)
                 return {}
-        self._watched, found = None, {}
+        self._watched, found, state = None, {}, self._state()
         for index, param in enumerate(params):
             entry, shown = state.get(param, {}), self._shown.get(index, {})
             if entry.keys() & self._keys != shown.keys() or not all(
@@ -67,13 +88,20 @@ class VisibleState:
             self._watched = _members(state), tensors, views.Watch(tensors)
         return found
 
+    def _ours_alone(self, tensors: list[torch.Tensor]) -> bool:
+        # The optimizer holds the state, and that its entries. A tensor is in its entry, in
+        # `_shown`, and among the members. The parts of DTensors have other holders.
+        return (
+            _references([self._state()]) == {1}
+            and _references(_entries(self._state())) <= {1}
+            and _references(tensors) <= {3}
+            and not any(map(views.is_distributed, self._state()))
+        )
+
     def show(
-        self,
-        state: State,
-        params: Sequence[torch.Tensor],
-        arrays: Mapping[int, Mapping[str, Where]],
+        self, params: Sequence[torch.Tensor], arrays: Mapping[int, Mapping[str, Where]]
     ) -> None:
-        self._watched = None
+        self._watched, self.within_reach, state = None, True, self._state()
         for index, entry in arrays.items():
             param, before, shown = params[index], self._shown.get(index, {}), {}
             for key, where in entry.items():
@@ -97,14 +125,16 @@ class VisibleState:
         """A step count as torch's optimizers want it. It stays as live as the moments beside it."""
         count = torch.tensor(int(step), dtype=getattr(torch, step_dtype(int(step))), device="cpu")
         if isinstance(step, torch.Tensor) and step.dtype == torch.int64:
-            self.counts.append((weakref.ref(count), step))
+            self._counts.append((weakref.ref(count), step))
         return count
 
-    def update_counts(self) -> None:
-        alive = [(count, step) for ref, step in self.counts if (count := ref()) is not None]
-        for count, step in alive:
-            count.copy_(step)
-        self.counts = [(weakref.ref(count), step) for count, step in alive]
+    def kept_counts(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Those that are still in use, each with the state that it is to be copied from."""
+        if not self._counts:
+            return []
+        alive = [(count, step) for ref, step in self._counts if (count := ref()) is not None]
+        self._counts = [(weakref.ref(count), step) for count, step in alive]
+        return alive
 
     def _tensor(self, array: StateArray, view: View) -> torch.Tensor:
         dtype = views.TORCH_DTYPES.get(array.dtype, torch.int64)  # A counter starts with its step.

@@ -8,26 +8,31 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from clopt._devices.opencl import Queue, device_of
+from clopt._devices.arrays import device_for
+from clopt._devices.device import Device
+from clopt._devices.opencl import Queue
 from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._gradients import Gradients
 
 Groups = Sequence[dict[str, Any]]
 
 
 def all_params(groups: Groups) -> list[torch.Tensor]:
-    return [param for group in groups for param in group["params"]]
+    params: list[torch.Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def names_of(groups: Groups) -> list[str | None]:
     return [n for g in groups for n in g.get("param_names") or [None] * len(g["params"])]
 
 
-def label_of(names: Sequence[str | None], index: int) -> str:
-    return f"params[{index if names[index] is None else names[index]!r}]"
+def label_of(names: Sequence[str | None], index: int, what: str = "params") -> str:
+    return f"{what}[{index if names[index] is None else names[index]!r}]"
 
 
 def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> list[int]:
@@ -36,10 +41,13 @@ def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> l
     ]
 
 
+_PLAIN = {float, bool, int, str, type(None)}
+
+
 def _plain(value: Any) -> Any:
     """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+        return tuple([each if type(each) in _PLAIN else _plain(each) for each in value])
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     return value.item() if isinstance(value, torch.Tensor) else value
@@ -48,13 +56,15 @@ def _plain(value: Any) -> Any:
 class Weights(Adapter, ABC):
     """Call it with autograd off. Indices count all the optimizer's tensors, frozen or not."""
 
+    owns_groups = True
+
     def __init__(
         self, optimizer: Any, device: torch.device, trained: Sequence[int], options: dict[str, Any]
     ) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)
-        self._torch_device = device
+        self._torch_device, self._ranks = device, options.pop("process_group")
         self._option_names = tuple(defaults_of(optimizer._kind._declaration))
-        self._opencl = device_of(self._queue(options["queue"]))
+        self._device = device_for((), queue := self._queue(options["queue"]))
         groups = optimizer.param_groups
         self.tensors, self._names = all_params(groups), names_of(groups)
         self._sizes = [len(group["params"]) for group in groups]
@@ -65,17 +75,19 @@ class Weights(Adapter, ABC):
         self._distributed = False
         # The trained, the frozen, and a watch on the former. None after any change.
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
-        self.whole_model = optimizer._zero is None and 0 < len(trained) == len(self.tensors)
+        shared_out = optimizer._zero is not None or self._ranks
+        self.whole_model = not shared_out and 0 < len(trained) == len(self.tensors)
         with self._handing_over(trained) as arrays:
             firsts = accumulate(self._sizes, initial=0)
             own = [self._group(g, arrays, first) for g, first in zip(groups, firsts, strict=False)]
             for group in own:  # A scheduler may have run past its end. It is a step that minds.
                 group["lr"] = max(group["lr"], 0.0) if type(group["lr"]) is float else group["lr"]
-            self.create(optimizer._kind, own, **options | {"queue": self._opencl.queue})
+            self.create(optimizer._kind, own, **options | {"queue": queue})
             self._find_ranks()
+        self._watch()
 
     @abstractmethod
-    def _queue(self, given: Queue | None) -> Queue: ...
+    def _queue(self, given: Queue | None) -> Queue | Device: ...
 
     @abstractmethod
     def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
@@ -84,9 +96,13 @@ class Weights(Adapter, ABC):
     @abstractmethod
     def _state_was_replaced(self, indices: Iterable[int]) -> bool: ...
 
+    @abstractmethod
+    def _has_state(self, params: Sequence[torch.Tensor]) -> bool:
+        """Whether someone has put an entry for one of these frozen weights."""
+
     def follow_weights(self) -> bool:
         """False if they have changed too much to be followed."""
-        groups, state = self._optimizer.param_groups, self._optimizer.state
+        groups = self._optimizer.param_groups
         count = len(self.core.param_groups)
         self._forget_from(count)
         if [len(group["params"]) for group in groups[:count]] != self._sizes or not views.identical(
@@ -95,7 +111,7 @@ class Weights(Adapter, ABC):
             return False
         if self._watched and len(groups) == count:
             trained, frozen, watch = self._watched
-            thawed = any(param.grad is not None or state.get(param) for param in frozen)
+            thawed = any(param.grad is not None for param in frozen) or self._has_state(frozen)
             if not thawed and watch.unchanged(self._local(trained)):
                 return True
         self._watched = None
@@ -107,13 +123,19 @@ class Weights(Adapter, ABC):
         ]
         if changed and self._state_was_replaced(changed):
             return False  # Someone has fitted the state to the new weight, or will be told to.
+        state = self._optimizer.state
         changed += [k for k in frozen_at if (p := self.tensors[k]).grad is not None or state.get(p)]
         if not (self.hand_over(changed) and all(map(self._add, groups[count:]))):
             return False
+        self._watch()
+        return True
+
+    def _watch(self) -> None:
         trained = [self.tensors[k] for k in self._trained]
         frozen = [param for k, param in enumerate(self.tensors) if k not in self._trained]
+        labels = [label_of(self._names, k, "grads") for k in range(len(self.tensors))]
+        self._gradients = Gradients(list(self.tensors), labels)
         self._watched = trained, frozen, views.Watch(self._local(trained))
-        return True
 
     def add_last_group(self) -> bool:
         """The short way, which does not look at the other groups. False if that will not do."""
@@ -166,9 +188,10 @@ class Weights(Adapter, ABC):
                     f"{label} is on {weight.device} and {label_of(self._names, indices[0])} on "
                     f"{self._torch_device}; give each device an optimizer of its own"
                 )
+            views.require_memory(label, weight)
         thawed, self._watched = [k for k in indices if k not in self._trained], None
         self._trained |= {k: (None, self._trained.get(k, (None, None))[1]) for k in indices}
-        self._distributed |= any(isinstance(self.tensors[k], DTensor) for k in indices)
+        self._distributed |= any(views.is_distributed(self.tensors[k]) for k in indices)
         try:
             arrays = self._arrays(weights) if weights else {}
             sharded = [arrays[k] for k in indices if sharding.is_sharded(self.tensors[k])]
@@ -182,7 +205,7 @@ class Weights(Adapter, ABC):
     def _find_ranks(self) -> None:
         if self.takes_norm:
             trained = [self.tensors[index] for index in self._trained]
-            self.sum_across = sharding.sum_across(trained, self._optimizer._zero)
+            self.sum_across = sharding.sum_across(trained, self._optimizer._zero, self._ranks)
 
     def _local(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
         return list(map(views.local, params)) if self._distributed else params
@@ -191,7 +214,10 @@ class Weights(Adapter, ABC):
         return ((label_of(self._names, k), views.local(self.tensors[k])) for k in self._trained)
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: _plain(group[name]) for name in self._option_names}
+        return {
+            name: value if type(value := group[name]) in _PLAIN else _plain(value)
+            for name in self._option_names
+        }
 
     def _group(
         self, group: dict[str, Any], arrays: Mapping[int, Any], first: int

@@ -1,9 +1,27 @@
+import pytest
+import torch
 from support import ROOT, mpiexec, torchrun
 
+WHOLE = ["ddp", "zero", "zero-views"]
+SHARDED = ["fsdp", "fsdp1", "fsdp1-original"]
 
-def test_ddp_zero_and_fsdp_match_one_process_and_resume(tmp_path):
-    output = torchrun(ROOT / "tests" / "adapters" / "ranks_torch.py", tmp_path).stdout
-    assert output.count("matches") == 6
+
+@pytest.mark.parametrize(
+    ("device", "backend", "ranks", "ways"),
+    [
+        # On a CPU, the last mixes up the moments in its checkpoint, those of torch's own AdamW too.
+        ("cpu", "gloo", 2, WHOLE + SHARDED[:-1]),
+        ("cuda", "nccl", 1, WHOLE + SHARDED),  # NCCL allows one rank on a card.
+        ("cuda", "gloo", 2, WHOLE + SHARDED),
+    ],
+    ids=["cpu", "nccl", "gloo-on-cuda"],
+)
+def test_ddp_zero_and_fsdp_match_one_process_and_resume(tmp_path, device, backend, ranks, ways):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    script = ROOT / "tests" / "adapters" / "ranks_torch.py"
+    output = torchrun(script, tmp_path, device, backend, *ways, ranks=ranks).stdout
+    assert output.count("matches") == ranks * len(ways)
 
 
 def test_mpi_ranks_end_on_the_same_mean():

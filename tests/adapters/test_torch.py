@@ -10,6 +10,10 @@ import table
 import torch
 from support import FORMATS, joined, python
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import clopt
 import clopt.torch
@@ -328,6 +332,23 @@ def test_a_load_spares_an_earlier_state_dict():
     optimizer.load_state_dict(early)
     optimizer.load_state_dict(late)
     torch.testing.assert_close(optimizer.state_dict()["state"], wanted, rtol=0, atol=0)
+
+
+def test_hooks_and_the_profiler_see_a_step():
+    (_, optimizer), _ = pair()
+    calls = []
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_, register=register: calls.append(register)):
+            optimizer.step()
+        assert calls.count(register) == 1
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.function_events]
 
 
 def test_a_weight_transposed_in_place_and_an_edit_that_cannot_hold():

@@ -1,18 +1,50 @@
-"""clopt.torch on CUDA tensors, in place and by offload."""
+"""What only an NVIDIA GPU can show of clopt.torch. test_torch_stream.py has more for one."""
 
 import copy
 import gc
 import io
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pyopencl as cl
 import pytest
+import table
 import torch
-from support import ROOT
+from support import FORMATS, ROOT, bits, frozen, interrupted, normal, python
 
 import clopt.torch
+from clopt._devices import cuda_driver, driver
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 sys.path.append(str(ROOT / "docs" / "examples"))
+
+
+def on_cuda(array):
+    data = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)).cuda()
+    return data.view(getattr(torch, array.dtype.name)).view(array.shape)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", table.TABLE)
+def test_the_stream_gives_the_bits_of_the_opencl_queue(name, format):
+    if "NVIDIA" not in clopt.default_queue().device.platform.name:
+        pytest.skip("needs the GPU as the default device")
+    dtype, storage = FORMATS[format]
+    shapes, options = [(33, 70), (4099,), (), (3, 5, 7)], table.options_of(name) | storage
+    options |= {"max_grad_norm": 1.0, "ema_decay": 0.9}
+    arrays = clopt.to_device(weights := normal(shapes, 0, dtype))
+    core = getattr(clopt, name)(arrays, **options)
+    optimizer = getattr(clopt.torch, name)(tensors := list(map(on_cuda, weights)), **options)
+    for step in range(1, 4):
+        core.step(clopt.to_device(grads := normal(shapes, step, dtype)))
+        for tensor, grad in zip(tensors, grads, strict=True):
+            tensor.grad = on_cuda(grad)
+        optimizer.step()
+    results = [tensor.cpu().flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors]
+    assert results == list(map(bits, arrays))
+    assert results[0] != weights[0].tobytes()
+    assert frozen(optimizer._adapter.core.state_dict()) == frozen(core.state_dict())
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -94,7 +126,7 @@ def test_weights_keep_their_identity_and_strides_and_gradients_their_meaning():
     torch.testing.assert_close(run(clopt.torch.SGD), run(torch.optim.SGD), rtol=1e-3, atol=1e-4)
 
 
-def test_gradients_that_are_transposed_or_swapped_in_their_slots():
+def test_gradients_that_are_transposed_or_swapped():
     def run(kind):
         a, b, c = params = [torch.zeros(2, 2, device="cuda", requires_grad=True) for _ in range(3)]
         optimizer, pattern = kind(params, lr=1.0), torch.arange(4.0, device="cuda").view(2, 2)
@@ -128,17 +160,147 @@ def test_seven_bytes_and_a_copy():
     assert not after.equal(before)
 
 
-def test_no_second_copy_lasts_and_all_is_freed():
-    def round_trip():
-        p = torch.zeros(2**26, device="cuda", requires_grad=True)
-        before = torch.cuda.memory_allocated()
-        optimizer = clopt.torch.AdamW([p])
-        (p * 2).sum().backward()
-        optimizer.step()
-        assert torch.cuda.memory_allocated() < before - p.nbytes + 2**20
-        return optimizer._adapter._gpu
+@pytest.mark.parametrize(("count", "ahead"), [(1000, 100), (20_000, 10)])
+def test_the_host_runs_far_ahead_on_a_side_stream(count, ahead):
+    """Each step has its own rate and addresses, and its gradients' memory is used again."""
+    params = list(torch.zeros(count, 8, device="cuda"))
+    optimizer = clopt.torch.SGD(params, 1.0, max_grad_norm=1e30)
 
-    gc.collect()
-    gpu = round_trip()
-    gc.collect()
-    assert not [part for part in gpu._slices.values() if part.nbytes >= 2**28]
+    def step(number):
+        optimizer.param_groups[0]["lr"] = number % 5
+        grads = torch.full((count + number % 3, 8), number % 7.0, device="cuda")[-count:]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer.step()
+
+    steps = range(ahead)  # The driver takes about 4 MB of addresses before it has the host wait.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            step(0)
+        torch.cuda._sleep(2**34)
+        (earlier := torch.cuda.Event()).record()
+        for number in steps:
+            step(number)
+        assert not earlier.query()
+        assert torch.stack(params).unique().tolist() == [-sum(k % 5 * (k % 7) for k in steps)]
+
+
+def test_steps_keep_their_order_from_stream_to_stream_and_thread_to_thread():
+    optimizer = clopt.torch.SGD([p := torch.zeros(9, device="cuda")], 1.0, momentum=0.5)
+    grads = [torch.full_like(p, value) for value in (0, 8, 2, 1)]
+    torch.cuda.synchronize()
+
+    def step(grad, delay):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(delay)
+            p.grad = grad
+            optimizer.step()
+
+    for grad, delay in zip(grads[:3], (0, 2**29, 0), strict=True):
+        step(grad, delay)
+    p.grad = grads[3]
+    with ThreadPoolExecutor() as pool:  # A new thread has no context.
+        pool.submit(optimizer.step).result()
+    assert p.tolist() == [-(8 + 6 + 4)] * 9
+
+
+def test_a_whole_iteration_in_a_graph():
+    def run(graphed):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda")
+        rate = torch.tensor(0.01, device="cuda")
+        optimizer = clopt.torch.AdamW(model.parameters(), rate, max_grad_norm=1, capturable=True)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        def iteration():
+            optimizer.zero_grad()
+            model(x).tanh().square().sum().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            iteration()
+        torch.cuda.synchronize()
+        if graphed:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                iteration()
+        for _ in range(20):
+            scheduler.step()
+            graph.replay() if graphed else iteration()
+        return model.state_dict(), optimizer.state_dict()["state"], optimizer.steps
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_step_is_whole_or_not_made():
+    optimizer = clopt.torch.SGD([p := torch.zeros(2, device="cuda")], 1.0, max_grad_norm=9)
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    for line in range(1, interrupted(optimizer.step, -1) + 1):
+        interrupted(optimizer.step, line)
+        assert p.tolist() == [-optimizer.steps] * 2, line
+
+
+MEMORY = """
+import gc, torch, clopt.torch
+p = torch.zeros(2**27, device="cuda")
+p.grad = torch.ones_like(p)
+torch.cuda.synchronize()
+free, allocated = torch.cuda.mem_get_info()[0], torch.cuda.memory_allocated()
+address, optimizer = p.data_ptr(), clopt.torch.AdamW([p], max_grad_norm=1)
+gc.disable()
+optimizer.step()
+torch.cuda.synchronize()
+assert p.data_ptr() == address
+print(torch.cuda.memory_allocated() - allocated - 2 * p.nbytes)
+print(free - torch.cuda.mem_get_info()[0] - 2 * p.nbytes)
+del optimizer
+print(torch.cuda.memory_allocated() - allocated, clopt.cache_info().builds)
+"""
+
+
+def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, worker_id):
+    for builds in (4, 0):
+        done = python("-c", MEMORY, CLOPT_CACHE_DIR=tmp_path)
+        in_torch, on_card, left, built = map(int, done.stdout.split())
+        assert (0 <= in_torch < 2**21, left, built) == (True, 0, builds)
+        assert worker_id != "master" or on_card < 100 * 2**20  # Other workers use the card too.
+
+
+def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
+    contexts, real = [], cl.Context
+    monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
+    monkeypatch.setattr("clopt._devices.compiler._binaries", {})
+    monkeypatch.setenv("CLOPT_CACHE_DIR", str(tmp_path))
+    gc.disable()
+    try:
+        clopt.torch.LAMB([torch.zeros(2, device="cuda")])
+        monkeypatch.setattr("clopt._devices.compiler._binaries", {})
+        clopt.torch.LAMB([torch.zeros(2, device="cuda")])
+        assert [context.reference_count for context in contexts] == [1]
+    finally:
+        gc.enable()
+
+
+def test_what_is_refused(monkeypatch, tmp_path):
+    (tmp_path / "rule.cl.j2").write_text("p = p - lr * g * (scalar)get_global_id(0);")
+
+    class Placed(clopt.Optimizer):
+        template = tmp_path / "rule.cl.j2"
+        hyperparameters = {"lr": clopt.Hyper(1)}
+
+    params = [torch.zeros(2, device="cuda")]
+    with pytest.raises(ValueError, match=r"params\[0\].*PTX.*offload=True"):
+        clopt.torch.adapt(Placed)(params)
+    optimizer = clopt.torch.SGD(params)
+    params[0].grad = torch.zeros(2, device="cuda")
+    params[0].grad.data = torch.zeros(2)
+    with pytest.raises(ValueError, match=r"grads\[0\] is on cpu"):
+        optimizer.step()
+    with pytest.raises(torch.OutOfMemoryError, match="state_dtype"):
+        optimizer._adapter._device.zeros(2**37 * 15)
+    monkeypatch.setattr(driver, "devices", dict)
+    monkeypatch.setattr("clopt._devices.cuda.card_at", cuda_driver.Card)
+    with pytest.raises(ValueError, match=r"OpenCL compiler.*offload=True"):
+        clopt.torch.SGD(params)

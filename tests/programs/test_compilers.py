@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import table
 from support import FORMATS, device, normal, run
 
 import clopt
+from clopt._devices import ptx
 from clopt._devices.profile import CPU, VENDORS
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
 from clopt._lru import LRU
+from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
 
 ROCM = next(Path("/usr/lib").glob("*/amdgcn/bitcode"), None)  # Debian's rocm-device-libs
@@ -34,6 +37,7 @@ def launch_everything():
         optimizer.step([clopt.zeros_like(params[0]).T], zero_grads=True)
         clopt.AdamW(params, **storage).step(clopt.zeros_like(params))
     optimizer.ema()
+    plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
     x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
     for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
         function(x, 1)
@@ -92,6 +96,19 @@ def test_strict_opencl_c_without_extensions(programs, tmp_path, profile):
     for files in programs(profile).values():
         assert not [file for file in files if re.search(r"\bdouble", file.read_text())]
         run(CLANG, "-cl-std=CL1.2", *strict, *files, cwd=tmp_path)
+
+
+@pytest.mark.skipif(not CLANG, reason="needs clang")
+def test_what_cuda_launches_takes_its_group_from_cudas_register(impose, tmp_path):
+    impose(replace(VENDORS["nvidia"], ptx=True))
+    source = clopt.AdamW([np.ones(1, np.float32)], max_grad_norm=1)._stepper.sources()[-1][0]
+    (tmp_path / "update.cl").write_text(source.text)
+    run(CLANG, "-cl-std=CL1.2", "-target", "nvptx64-nvidia-nvcl", "-S", "update.cl", cwd=tmp_path)
+    made = (tmp_path / "update.s").read_bytes()
+    assert (b"%ctaid.x" in made, b"get_group_id" in made, ptx.checked(made)) == (True, False, made)
+    for other in (made.replace(b"%ctaid.x", b"%envreg0"), b"\x7fELF"):
+        with pytest.raises(clopt.DeviceError, match=r"PTX.*offload=True"):
+            ptx.checked(other)
 
 
 @pytest.mark.skipif(not (CLANG and ROCM), reason="needs clang and rocm-device-libs")

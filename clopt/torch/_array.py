@@ -1,0 +1,75 @@
+"""A tensor on a stream, as the core and a subclass's own methods meet it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from clopt._devices.arrays import FrameworkArray
+from clopt._devices.device import Device, raw
+from clopt.torch import _views as views
+
+
+class TensorArray(FrameworkArray):
+    """clopt's functions take it. Its arithmetic is torch's, under pyopencl's names."""
+
+    __array_ufunc__ = None  # NumPy's scalars then leave an operation to it.
+
+    def __init__(self, device: Device, tensor: torch.Tensor) -> None:
+        self.tensor, layout = tensor.detach(), views.layout(tensor)
+        super().__init__(device, tensor.data_ptr(), layout.shape, layout.strides, layout.dtype)
+        self.ndim, self.nbytes = tensor.ndim, tensor.nbytes
+
+    @classmethod
+    def over(
+        cls,
+        device: Device,
+        memory: torch.Tensor | torch.device,
+        shape: Any,
+        dtype: Any,
+        strides: Any,
+    ) -> "TensorArray":
+        """A dense array at the start of these bytes, or in new memory on that device."""
+        kind = views.TORCH_DTYPES[dtype := np.dtype(dtype)]
+        if isinstance(memory, torch.device):
+            tensor = torch.empty(shape, dtype=kind, device=memory)
+        else:
+            tensor = memory[: int(np.prod(shape)) * dtype.itemsize].view(kind).view(shape)
+        if strides is not None:
+            tensor = tensor.as_strided(shape, [stride // dtype.itemsize for stride in strides])
+        return cls(device, tensor)
+
+    def get(self) -> NDArray[Any]:
+        data = self.tensor.cpu().flatten().clone().view(torch.uint8).numpy()
+        return data.view(self.dtype).reshape(self.shape)
+
+    def set(self, values: Any) -> None:
+        if not isinstance(values, TensorArray):
+            data = raw(np.array(np.broadcast_to(values, self.shape), self.dtype, order="C"))
+            self.tensor.copy_(torch.from_numpy(data).view(self.tensor.dtype).view(self.shape))
+        else:
+            self.tensor.copy_(values.tensor)
+
+    def fill(self, value: float) -> "TensorArray":
+        self.tensor.fill_(value)
+        return self
+
+    def copy(self) -> "TensorArray":
+        return TensorArray(self.device, self.tensor.clone())
+
+
+def _operator(name: str) -> Callable[..., TensorArray]:
+    def method(self: TensorArray, *others: Any) -> TensorArray:
+        result = getattr(self.tensor, name)(*(getattr(each, "tensor", each) for each in others))
+        return self if result is self.tensor else TensorArray(self.device, result)
+
+    return method
+
+
+_BINARY = [
+    side + name for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")
+]
+for _name in ("neg", "abs", "getitem", *_BINARY):
+    setattr(TensorArray, f"__{_name}__", _operator(f"__{_name}__"))

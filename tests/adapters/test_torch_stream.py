@@ -1,0 +1,225 @@
+"""clopt.torch on a stream: it does not wait, it can be captured, and it shows what is true."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from streams import stream  # noqa: F401
+from support import FORMATS
+
+import clopt
+import clopt.torch
+
+# ruff: noqa: F811
+
+SHAPES = [(5, 37), (0,), (), (2051,)]
+CLIPS = {"max_grad_norm": 1.0}
+
+
+def make(stream, kind=clopt.torch.AdamW, dtype=torch.float32, **options):
+    params = [torch.ones(shape, dtype=dtype, device=stream.device) for shape in SHAPES]
+    return params, kind([p.requires_grad_() for p in params], **{"lr": 0.1} | options)
+
+
+def gradients(params, step):
+    """The third step's are not finite."""
+    generator = torch.Generator().manual_seed(step)
+    return [(torch.randn(p.shape, generator=generator) / (step != 2)).to(p) for p in params]
+
+
+def step_with(params, optimizer, grads):
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    optimizer.step()
+
+
+def go(params, optimizer, steps):
+    for step in steps:
+        step_with(params, optimizer, gradients(params, step))
+    return params, optimizer
+
+
+def assert_same(ours, theirs):
+    states = [optimizer.state_dict()["state"] for _, optimizer in (ours, theirs)]
+    torch.testing.assert_close((ours[0], states[0]), (theirs[0], states[1]), rtol=0, atol=0)
+    assert ours[1].steps == theirs[1].steps
+
+
+def captured(stream, params, optimizer):
+    """A function that takes a step by replaying a graph."""
+    inputs = gradients(params, 0)
+    replay = stream.capture(lambda: step_with(params, optimizer, inputs))
+
+    def step(number):
+        torch._foreach_copy_(inputs, gradients(params, number))
+        replay()
+
+    return step
+
+
+def header_of(optimizer):
+    return json.loads(optimizer.param_groups[0]["clopt"])
+
+
+@pytest.mark.parametrize("tensor_rate", [False, True])
+def test_a_steady_run_never_waits_and_follows_torch(stream, tensor_rate):
+    lr = torch.tensor(0.1, device=stream.device) if tensor_rate else 0.1
+    params, optimizer = make(stream, lr=lr, **CLIPS)
+    wanted, peer = make(stream, torch.optim.AdamW, torch.float64)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.9) for each in (optimizer, peer)]
+    grads, results = [gradients(params, step) for step in range(12)], []
+    step_with(params, optimizer, grads[0])
+    schedulers[0].step()
+    with stream.busy():
+        for its_grads in grads[1:]:
+            step_with(params, optimizer, its_grads)
+            optimizer.zero_grad()
+            results.append(optimizer.last_step)
+            schedulers[0].step()
+    for step, its_grads in enumerate(grads):
+        for param, grad in zip(wanted, its_grads, strict=True):
+            param.grad = None if step == 2 else grad.double()
+        norm = torch.nn.utils.clip_grad_norm_(wanted, 1.0)
+        peer.step()
+        schedulers[1].step()
+        if step:
+            assert results[step - 1].skipped == (step == 2)
+            assert step == 2 or results[step - 1].grad_norm == pytest.approx(norm.item())
+    torch.testing.assert_close(params, [p.float() for p in wanted])
+    assert optimizer.steps == 11
+
+
+def test_the_header_is_exact_once_the_state_is_read(stream):
+    params, optimizer = go(*make(stream, scaler=clopt.LossScaler(8), seed=3), range(5))
+    early_groups = [dict(group) for group in optimizer.param_groups]
+    state = copy.deepcopy(list(optimizer.state.values()))
+    assert header_of(optimizer).items() >= {"steps": 4, "seed": 3}.items()
+    assert header_of(optimizer)["scaler"] == {"scale": 4, "good_steps": 2}
+
+    twins, resumed = make(stream)
+    resumed.param_groups[0].update(early_groups[0], params=twins)
+    resumed.state.update(zip(twins, state, strict=True))
+    assert (resumed.steps, header_of(resumed)["seed"]) == (4, 3)
+
+    held = optimizer.state
+    go(params, optimizer, [5, 2])
+    for entry in held.values():
+        entry.update({key: value.clone() for key, value in entry.items()})
+    assert (optimizer.steps, header_of(optimizer)["scaler"]["scale"]) == (5, 2)
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16-24"])
+def test_resumes_to_the_bit(stream, name):
+    dtype, storage = FORMATS[name]
+
+    def fresh():
+        return make(stream, dtype=getattr(torch, dtype), scaler=clopt.LossScaler(4), **storage)
+
+    first, (params, resumed) = go(*fresh(), range(4)), fresh()
+    twin = copy.deepcopy(first)
+    with torch.no_grad():
+        torch._foreach_copy_(params, first[0])
+    resumed.load_state_dict(first[1].state_dict())
+    for run in (first, twin, (params, resumed)):
+        go(*run, range(4, 7))
+    assert_same(first, twin)
+    assert_same(first, (params, resumed))
+
+
+@pytest.mark.parametrize("warm_up", [0, 2])
+def test_a_graph_is_the_same_steps(stream, warm_up):
+    rate = torch.tensor(0.5, dtype=torch.float64, device=stream.device)
+    ours = go(*make(stream, lr=rate, capturable=True, **CLIPS), range(warm_up))
+    theirs = go(*make(stream, lr=0.5, **CLIPS), range(warm_up))
+    replay = captured(stream, *ours)
+    result = ours[1].last_step
+    assert ours[1].steps == warm_up
+    for step in range(warm_up, 8):
+        rate.fill_(1 / (step + 3))
+        theirs[1].param_groups[0]["lr"] = 1 / (step + 3)
+        go(*theirs, [step])
+        if step == 5:  # At other addresses, which must not become the graph's.
+            go(*ours, [step])
+        else:
+            replay(step)
+        assert result.skipped == (step == 2)
+        assert step == 2 or result.grad_norm == theirs[1].last_step.grad_norm
+    assert_same(ours, theirs)
+    assert ours[1].steps == header_of(ours[1])["steps"] == 7
+
+
+def test_a_graph_keeps_its_numbers_and_goes_on_after_a_load(stream):
+    ours, theirs = go(*make(stream, capturable=True), [0]), go(*make(stream), [0])
+    saved, replay = copy.deepcopy(ours[1].state_dict()), captured(stream, *ours)
+    for run in (ours, theirs):
+        run[1].param_groups[0]["lr"] = 0.7
+        go(*run, [1])[1].load_state_dict(saved)
+    replay(3)
+    assert_same(ours, go(*theirs, [3]))
+    assert ours[1].steps == 2
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_cannot_be_captured(stream, tmp_path):
+    (tmp_path / "halved.cl.j2").write_text("p = p - half_rate * g;")
+
+    class Halved(clopt.Optimizer):
+        template = tmp_path / "halved.cl.j2"
+        hyperparameters = {"lr": clopt.Hyper(1)}
+
+        @staticmethod
+        def constants(options):
+            return {"half_rate": options["lr"] / 2}
+
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        captured(stream, *make(stream))
+    with pytest.raises(ValueError, match="schedule"):
+        captured(stream, *make(stream, lr=clopt.schedules.cosine(1, 9), capturable=True))
+    with pytest.raises(clopt.Error, match="only a step"):
+        stream.capture(go(*make(stream, clopt.torch.ScheduleFreeAdamW), [0])[1].eval)
+    rate = torch.tensor(1.0, device=stream.device)
+    params, optimizer = make(stream, clopt.torch.adapt(Halved), lr=rate, capturable=True)
+    with pytest.raises(ValueError, match="derives numbers from lr"):
+        captured(stream, params, optimizer)
+    rate.fill_(4)
+    step_with(params, optimizer, [torch.ones_like(p) for p in params])
+    assert (params[2].item(), optimizer.steps) == (-1, 1)
+
+
+def test_a_rate_goes_from_a_tensor_to_a_number_and_back(stream):
+    params, optimizer = make(stream, clopt.torch.SGD, lr=1.0)
+    on_device = torch.tensor([8.0], device=stream.device)
+    for lr in (1.0, on_device, 1.0, on_device * 2, torch.tensor(32.0)):
+        optimizer.param_groups[0]["lr"] = lr
+        step_with(params, optimizer, [torch.ones_like(p) for p in params])
+    assert params[2].item() == 1 - 58
+
+
+def test_views_of_a_flat_buffer_are_stepped_where_they_are(stream):
+    flat, grads = torch.zeros(40, device=stream.device), torch.arange(40.0, device=stream.device)
+    params = [flat[1:8], flat[8:38].view(5, 6)]
+    optimizer = clopt.torch.SGD(params, 1.0)
+    step_with(params, optimizer, [grads[1:8], grads[8:38].view(5, 6)])
+    assert flat.tolist() == [0, *range(-1, -38, -1), 0, 0]
+    params[0].data = (other := torch.zeros(9, device=stream.device))[2:]
+    optimizer.step()
+    assert other.tolist() == [0, 0, *range(-1, -8, -1)]
+
+
+def test_a_subclass_gets_arrays_that_clopts_functions_take(stream):
+    class Clamped(clopt.SGD):
+        def step(self, grads, **options):
+            doubled = [np.float32(2) * grad for grad in grads]
+            clopt.clip_grad_value(doubled, 3)
+            clopt.accumulate(totals := clopt.zeros_like(doubled), doubled)
+            seen.append((float(clopt.grad_norm(totals[2])), totals[2].get(), self.ema()[2].get()))
+            result = super().step(totals, **options)
+            self.param_groups[0]["params"][3][:1].fill(7)
+            return result
+
+    seen, scaler = [], clopt.LossScaler(1)
+    params, optimizer = make(stream, clopt.torch.adapt(Clamped), lr=1, ema_decay=0.5, scaler=scaler)
+    step_with(params, optimizer, [torch.full_like(p, 2) for p in params])
+    assert (seen, params[3][:2].tolist(), scaler.array.get()) == ([(3, 3, 1)], [7, -2], 1)
