@@ -39,6 +39,8 @@ def trials(device: torch.device, workload: Workload, compiles: bool) -> dict[str
 
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    elif isinstance(workload, Step) and workload.through == "graph":
+        return {}
     compiles &= workload.compiled
     if isinstance(workload, Step):
         runs = _steps(device, workload, compiles)
@@ -53,15 +55,22 @@ def trials(device: torch.device, workload: Workload, compiles: bool) -> dict[str
 def _adapted(device: torch.device, step: Step, wait: Run) -> Trial:
     params = _params(device, step)
     kind = getattr(importlib.import_module("clopt.torch"), step.optimizer)
-    optimizer = kind(params, offload=step.through == "offload", **step.options)
-    spares = [torch.randn_like(param).mul_(1e-3) for param in params if param.is_cpu]
+    in_graph = step.through == "graph"
+    optimizer = kind(params, offload=step.through == "offload", capturable=in_graph, **step.options)
+    nbytes = traffic(step, optimizer.state_nbytes)
+    if in_graph:
+        optimizer.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.step()
+        return Trial(graph.replay, wait, nbytes, lambda: optimizer)  # That keeps its memory.
+    spares = [torch.randn_like(param).mul_(1e-3) for param in params]
 
     def move_gradients() -> None:
-        """On a CPU each backward pass makes new ones, so nothing of the last step can be reused."""
+        """Each backward pass makes new ones, so nothing of the last step can be reused."""
         for index, spare in enumerate(spares):
             spares[index], params[index].grad = params[index].grad, spare  # type: ignore[assignment]
 
-    return Trial(optimizer.step, wait, traffic(step, optimizer.state_nbytes), move_gradients)
+    return Trial(optimizer.step, wait, nbytes, move_gradients)
 
 
 def _params(device: torch.device, step: Step) -> list[torch.Tensor]:
@@ -79,6 +88,8 @@ def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[s
         yield "FlashOptim", FlashAdamW(_params(device, step)).step
     options = {} if step.options == ALL_BFLOAT16 else dict(step.options)
     max_norm = options.pop("max_grad_norm", None)
+    if step.through:  # It is what a user of torch would otherwise have.
+        options.pop("state_dtype", None)
     kind: Any = getattr(torch.optim, step.optimizer, None)
     narrow = step.dtype != "float32" and step.options != ALL_BFLOAT16
     if kind is None or narrow or "state_dtype" in options:

@@ -27,7 +27,7 @@ class Step:
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     packed: bool = False  # by to_device; otherwise each tensor has its own buffer
-    through: str | None = None  # an adapter: "torch", "offload" or "tinygrad"
+    through: str | None = None  # an adapter: "torch", "graph", "offload" or "tinygrad"
     compiled: bool = False  # torch.compile is its strongest peer
 
 
@@ -59,11 +59,12 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     def narrow(name: str, options: Mapping[str, Any], dtype: str = "bfloat16") -> Step:
         return Step(name, model, options=options, dtype=dtype)
 
+    clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
     return {
         "main": [
             Step("AdamW", model),
-            Step("AdamW with clipping", model, options={"max_grad_norm": 1.0}),
+            Step("AdamW with clipping", model, options=clips),
             Step("SGD with momentum", model, "SGD", {"momentum": 0.9}),
             Step(
                 "RMSprop, centered, momentum",
@@ -87,6 +88,10 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
         ],
         "adapters": [
             Step("clopt.torch AdamW", model, through="torch"),
+            Step("clopt.torch AdamW with clipping", model, options=clips, through="torch"),
+            Step("clopt.torch AdamW, small tensors", small, through="torch"),
+            Step("clopt.torch AdamW, small, in a graph", small, through="graph"),
+            Step("clopt.torch AdamW, int8 state", model, options=int8, through="torch"),
             Step("clopt.torch RMSprop", model, "RMSprop", CENTERED, through="torch"),
             Step(
                 "clopt.torch AdamW in 7 bytes",
@@ -101,7 +106,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
         ],
         "formats": [
             narrow("float32, bfloat16 state", {"state_dtype": "bfloat16"}, "float32"),
-            narrow("float32, int8 state", {"state_dtype": "int8"}, "float32"),
+            narrow("float32, int8 state", int8, "float32"),
             narrow("bfloat16, 32 bits", {}),
             narrow("float16, 32 bits", {}, "float16"),
             narrow("bfloat16, 32 bits, bfloat16 state", {"state_dtype": "bfloat16"}),
