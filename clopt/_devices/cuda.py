@@ -3,8 +3,8 @@
 import ctypes
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -111,11 +111,13 @@ class CudaStream(Device):
                 call(cu.cuEventSynchronize, event.handle)
             call(copy, target, source, data.size, side)
 
-    def compiling(self) -> AbstractContextManager[object]:
-        return self._card.compiler.holding()
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with self._card.aside(), self._card.compiler.holding():
+            yield
 
     def compile(self, source: Source, *flags: str) -> Program:
-        with self._card.aside():
+        with self.compiling():
             return self._card.module(self._card.compiler.compile(source, *flags))
 
     def launch(self, program: Program, name: str, groups: int, group: int) -> Launch | None:

@@ -71,6 +71,10 @@ class Adapter(Framework):
         with self.core._lock:
             self.core._stepper.step(grads, _checks.number("grad_scale", grad_scale), False)
 
+    def graphs_fell_behind(self) -> bool:
+        graphs = self.core._stepper.graphs
+        return graphs is not None and graphs.fell_behind(self._params)
+
     def compile(self) -> None:
         """Compile now what a step is likely to need."""
         with self._params.device.compiling():

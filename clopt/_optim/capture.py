@@ -1,6 +1,6 @@
 """What a step needs beyond the usual when it is recorded in a graph, and not run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from clopt._devices.device import Device
 from clopt._devices.profile import Shape
@@ -9,7 +9,9 @@ from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
 from clopt._launch.result import Latest
+from clopt._launch.run import Run
 from clopt._params.groups import Group
+from clopt._params.params import Params
 from clopt._tensors.view import View
 
 _COUNT = Kernel(
@@ -25,12 +27,36 @@ def require_no_schedule(groups: Sequence[Group]) -> None:
         )
 
 
+def _facts(params: Params, indices: Iterable[int]) -> dict[int, object]:
+    seed, chosen = params.progress.seed, ((k, params.all[k]) for k in indices)
+    return {
+        k: (p.weight.start, p.weight.layout, p.rule, p.arrays, p.random_stream, seed)
+        for k, p in chosen
+    }
+
+
 class Graphs:
     """One optimizer's. They may be replayed at any time, so all that they use is kept."""
 
     def __init__(self, device: Device) -> None:
         self.replays = Latest(device, device.zeros(INT64.itemsize), INT64)
-        self.runs: list[object] = []
+        self._kept: list[object] = []
+        self._facts: dict[int, object] = {}  # what the last was built on, for each weight
+        self._version = -1
+
+    def keep(self, run: Run, params: Params) -> None:
+        self._kept += [run, params.framework.rates, *params.all]
+        self._facts, self._version = _facts(params, range(len(params.all))), params.version
+
+    def fell_behind(self, params: Params) -> bool:
+        """True, once, when the last graph no longer takes the step that a call would."""
+        if self._version == params.version:
+            return False
+        self._version = params.version
+        behind = _facts(params, self._facts) != self._facts
+        if behind:
+            self._facts = {}
+        return behind
 
     def add_count(self, plan: Plan) -> None:
         plan.add(_COUNT, [Job(1, {"replays": View((self.replays.buffer,))}, {})])

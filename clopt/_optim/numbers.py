@@ -1,11 +1,12 @@
 """Groups' numbers on the device. They are data, so changing one compiles nothing."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from clopt._devices.arrays import FrameworkArray
 from clopt._devices.device import Device
 from clopt._params.groups import checked_option, rate_at
 from clopt._params.param import Param
@@ -52,8 +53,13 @@ class Numbers:
         steps = params.progress.steps if any(callable(each["lr"]) for each in options) else 0
         if (wanted := (options, steps, grad_scale, copied)) != self._written[0]:
             self._write(params.declaration, *wanted)
-        for (group, _), (rule, offset) in self._offsets.items() if copied else ():
-            if group in copied and "lr" in rule.numbers:
+        if copied:
+            self._copy_rates({k: rates[k] for k in copied})
+
+    def _copy_rates(self, rates: Mapping[int, FrameworkArray]) -> None:
+        self._device.follow(())  # The last step may be reading the old ones, on another stream.
+        for (group, _), (rule, offset) in self._offsets.items():
+            if group in rates and "lr" in rule.numbers:
                 offset += rule.numbers.index("lr") * rule.arithmetic.itemsize
                 self._device.array(self._buffer, (), rule.arithmetic, offset).set(rates[group])
 

@@ -52,7 +52,7 @@ class Stepper:
     def __init__(self, params: Params, clipping: Clipping, require_grads: bool) -> None:
         self.clipping, self._params, self._require_grads = clipping, params, require_grads
         self._version = -1
-        self._graphs: Graphs | None = None
+        self.graphs: Graphs | None = None
 
     def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         params, progress = self._params, self._params.progress
@@ -84,17 +84,16 @@ class Stepper:
         """The graph gets a plan, addresses and numbers that no other step will rewrite."""
         params, clipping = self._params, self.clipping
         require_no_schedule(params.groups)
-        graphs = self._graphs = self._graphs or Graphs(params.device)
+        graphs = self.graphs = self.graphs or Graphs(params.device)
         try:
-            self._version = -1
-            self._catch_up()
+            self._start_afresh()
             run = self._run(grads, _Parts(zeroes=bool(zero_grads), counts=True), grad_scale)
             self._numbers.update(params, 1.0 if clipping.active else grad_scale)
         finally:
-            self._version = -1
+            self._version = -1  # So the next step starts afresh too.
         verdict = Latest(params.device, clipping.verdict.memory[0], verdict_dtype(self._widest))
         result = StepResult(verdict) if clipping.active else _NO_RESULT
-        graphs.runs.append(run)
+        graphs.keep(run, params)
         params.progress.replayed = graphs.replays, verdict
         params.commit(run.actions(), self._notice(grads, result), run.started)
         return result
@@ -140,13 +139,17 @@ class Stepper:
         params = self._params
         params.refresh()
         if self._version != params.version:
-            self._weights = Bindings(params.device)
-            for param in params.all:
-                self._weights.add(param.weight, writes=True)
-            self._widest = arithmetic(*{param.weight.layout.dtype for param in params.all})
-            self._numbers = Numbers(params.device, params.all)
-            self._plans = PlanCache(params.device, self._weights.addresses, params.occupied)
-            self._version = params.version
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        params = self._params
+        self._weights = Bindings(params.device)
+        for param in params.all:
+            self._weights.add(param.weight, writes=True)
+        self._widest = arithmetic(*{param.weight.layout.dtype for param in params.all})
+        self._numbers = Numbers(params.device, params.all)
+        self._plans = PlanCache(params.device, self._weights.addresses, params.occupied)
+        self._version = params.version
 
     def _around(self, run: Run) -> list[Action]:
         """The actions of a run that takes in all buckets."""
@@ -192,8 +195,8 @@ class Stepper:
             self._add_updates(plan, grads, self._params.progress.seed, lambda param: param.rule)
         if parts.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
-        if parts.counts and self._graphs:
-            self._graphs.add_count(plan)
+        if parts.counts and self.graphs:
+            self.graphs.add_count(plan)
 
     def _add_updates(
         self,

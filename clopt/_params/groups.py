@@ -132,9 +132,8 @@ class Group:
 
     def edits(self, live: dict[str, Any]) -> tuple[dict[str, Any], Structure] | None:
         """The checked options and their structure, if the user has changed any."""
-        self._seen["params"] = live.get(
-            "params"
-        )  # Comparing another list would compare its arrays.
+        # Comparing another list would compare its arrays.
+        self._seen["params"] = live.get("params")
         with suppress(ValueError):  # An array has no truth value, and is an edit.
             if live == self._seen:
                 return None

@@ -1,24 +1,29 @@
 """Stepping, saving and loading a torch optimizer through the core, wherever its weights are."""
 
 import copy
-import json
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from clopt._change import Action
 from clopt._devices.device import Buffer
+from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
+from clopt.torch._header import HEADER, VisibleHeader
 from clopt.torch._state import VisibleState
-from clopt.torch._weights import Weights
+from clopt.torch._weights import Weights, plain
 
-# In the first group, as JSON: what belongs to no tensor. Only groups and tensors' own state
-# survive torch's distributed checkpoints.
-HEADER = "clopt"
+
+class _Stepped(NamedTuple):
+    """The weights of the last step, which are usually those of the next."""
+
+    which: object
+    indices: list[int]
+    tensors: list[torch.Tensor]
 
 
 class TorchAdapter(Weights):
@@ -27,13 +32,11 @@ class TorchAdapter(Weights):
 
     def __init__(self, optimizer: Any, *arguments: Any) -> None:
         self._arenas: dict[Buffer, torch.Tensor] = {}  # the state's, and the same bytes for torch
-        self._header: str | None = None  # as it was last shown
-        self._header_is_behind = False
-        self._captured: set[int] = set()  # weights that a graph may step at any time
-        self._changed: tuple[object, list[int], list[torch.Tensor]] = (None, [], [])
+        self.captured: set[int] = set()  # weights that a graph may step at any time
+        self._stepped = _Stepped(None, [], [])
         super().__init__(optimizer, *arguments)
-        state = partial(_state_of, self._optimizer)
-        self.visible = VisibleState(state, self.state_keys(), self._arenas)
+        self.visible = VisibleState(self._optimizer, self.state_keys(), self._arenas)
+        self._header = VisibleHeader(self._optimizer)
 
     @abstractmethod
     def _gradient_arrays(self, grads: Mapping[int, torch.Tensor]) -> dict[int, Any]:
@@ -46,10 +49,10 @@ class TorchAdapter(Weights):
     def step(self, grad_scale: float) -> None:
         self.follow_options(leave_rates=not self.overrides_step)
         if self._takes_addresses and not self.overrides_step:
-            addresses, _alive = self._gradients.by_address(self.among_weights)
+            addresses, _tensors = self._gradients.by_address(self.among_weights)
             self.step_by_address(addresses, grad_scale)
             return
-        found = self._gradient_arrays(_kept := self._gradients.checked())
+        found = self._gradient_arrays(_alive := self._gradients.checked())
         arrays = list(map(found.get, range(len(self.tensors))))
         if self.overrides_step:  # It may use the weights before the core does, or after.
             self._optimizer.last_step = self.call("step", arrays, grad_scale=grad_scale)
@@ -70,20 +73,21 @@ class TorchAdapter(Weights):
         return params + self._local(params) * self._distributed
 
     def weights_changed(self, which: Sequence[object], result: Any) -> None:
-        if which is not self._changed[0]:
-            changed = [index for index in self._trained if which[index] is not None]
-            # Only a tuple cannot change, and it holds no gradient.
-            self._changed = type(which) is tuple and which, changed, self._with_parts(changed)
-        _, changed, tensors = self._changed
-        _touch(tensors)
+        if which is not self._stepped.which:
+            indices = [index for index in self._trained if which[index] is not None]
+            # A list may change, and would keep gradients alive. A tuple is of layouts.
+            kept = which if isinstance(which, tuple) else None
+            self._stepped = _Stepped(kept, indices, self._with_parts(indices))
+        changed = self._stepped.indices
+        _touch(self._stepped.tensors)
         if result is not None:
             self._optimizer.last_step = result
             if self._device.capturing():
-                self._captured.update(changed)
+                self.captured.update(changed)
             else:
                 self._show_step(changed, result)
         if self._runs_ahead and result is not None:
-            self._show_header_without_counts()
+            self._header.fall_behind()
         else:
             self._show_header()
 
@@ -91,19 +95,20 @@ class TorchAdapter(Weights):
         if not self.visible.complete.issuperset(changed):
             self._show_state(growing := [k for k in changed if k not in self.visible.complete])
             self.visible.complete.update(() if result.skipped else growing)
-        for count, step in self.visible.kept_counts():
+        if self.visible.has_kept_counts():
             self.reclaim()
-            count.copy_(step)
+            self.visible.update_counts()
 
     def state_is_read(self) -> None:
         """Show what could not be known without waiting."""
+        if (self._header.is_behind or self.captured) and not self._device.capturing():
+            with torch.no_grad(), guard:
+                if unshown := self.captured - self.visible.shown:
+                    self._show_state(sorted(unshown - self._replaced().keys()))
+                if not self._header.was_edited:
+                    self._show_header()
+                self.visible.update_counts()
         self.visible.within_reach = True
-        if (self._header_is_behind or self._captured) and not self._device.capturing():
-            if unshown := self._captured - self.visible.shown:
-                self._show_state(sorted(unshown - self._replaced().keys()))
-                self.visible.within_reach = True  # The check may have found it untouched.
-            if self._optimizer.param_groups[0].get(HEADER) == self._header:
-                self._show_header()
 
     def state_changed(self, indices: Sequence[int]) -> None:
         self._show_state(indices)
@@ -117,15 +122,7 @@ class TorchAdapter(Weights):
             self.visible.show(self.tensors, arrays)
 
     def _show_header(self) -> None:
-        self._optimizer.param_groups[0][HEADER] = self._header = self.header()
-        self._header_is_behind = False
-
-    def _show_header_without_counts(self) -> None:
-        """Whoever loads this one takes `steps` from the tensor that has had the most."""
-        if not self._header_is_behind:
-            header = json.dumps(json.loads(str(self._header)) | {"steps": 0, "most_steps": 0})
-            self._optimizer.param_groups[0][HEADER] = self._header = header
-            self._header_is_behind = True
+        self._header.show(self.header())
 
     def follow_options(self, leave_rates: bool = False) -> None:
         """With `leave_rates`, one that is on the device is not read."""
@@ -154,25 +151,25 @@ class TorchAdapter(Weights):
         """Take in the entries that someone replaced. If one does not fit, none is taken."""
         if replaced := self._replaced():
             self.state_is_read()
-        header = self._optimizer.param_groups[0].get(HEADER)
-        loaded = isinstance(header, str) and (inherits or self._all_of(replaced))
-        if replaced or (loaded and header != self._header):
-            self._load(Checkpoint(replaced, self.progress_in(header) if loaded else None))
-        elif self._header is None:
+        header = self._header.found if inherits or self._all_of(replaced) else None
+        progress = None
+        if isinstance(header, str) and (replaced or self._header.was_edited):
+            progress = self.progress_in(header)
+            self._header.warn_if_incomplete(header)
+        if replaced or progress:
+            self._load(Checkpoint(replaced, progress))
+        elif self._header.shown is None:
             self._show_header()
         else:
-            self._optimizer.param_groups[0][HEADER] = self._header
+            self._header.undo_edit()
 
     def settle_header(self) -> str:
         """The header that goes with the state as it stands, taken in or not."""
         self.state_is_read()
-        group = self._optimizer.param_groups[0]
-        header = group.get(HEADER)
-        if header != self._header and not (
-            isinstance(header, str) and self._all_of(self._replaced())
-        ):
+        loaded = isinstance(self._header.found, str)
+        if self._header.was_edited and not (loaded and self._all_of(self._replaced())):
             self._show_header()
-        return str(group[HEADER])
+        return str(self._header.found)
 
     def _replaced(self) -> dict[int, dict[str, Any]]:
         return self.visible.replaced(self.tensors)
@@ -181,7 +178,7 @@ class TorchAdapter(Weights):
         return not self._replaced().keys().isdisjoint(indices)
 
     def _has_state(self, params: Sequence[torch.Tensor]) -> bool:
-        return self.visible.within_reach and any(map(_state_of(self._optimizer).get, params))
+        return self.visible.has_entry(params)
 
     def _all_of(self, replaced: Mapping[int, Any]) -> bool:
         """Whether this is a load by hand, as ZeRO's is. Only then does the header count."""
@@ -215,18 +212,19 @@ class TorchAdapter(Weights):
             kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL}
             kept |= {"lr"} if callable(group["lr"]) else set()
             options = {k: copy.deepcopy(v) for k, v in its_saved.items() if k not in kept}
+            if self.captured and self._rate_on_device(group["lr"]) and "lr" in options:
+                rate = group["lr"]  # A graph reads this very tensor.
+                actions.append(partial(rate.fill_, plain(options.pop("lr"))))
             actions.append(partial(group.update, options))
         self.follow_options()
         self._load(saved._replace(entries=entries), *actions)
 
     def _load(self, saved: Checkpoint, *also: Action) -> None:
         # Someone may hold the old tensors, unless it is a graph, which is to step the new values.
-        spare = self.visible.shown - self._captured
+        spare = self.visible.shown - self.captured
         self.load(saved, [*also, self._show_header], spare)
-
-
-def _state_of(optimizer: Any) -> Any:
-    return optimizer.__dict__["state"]
+        if self.captured:
+            self.visible.update_counts()
 
 
 def _touch(weights: list[torch.Tensor]) -> None:

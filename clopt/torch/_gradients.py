@@ -39,6 +39,9 @@ class Gradients:
         self._without: list[torch.Tensor] = []
         self._alike: Callable[..., bool] = views.never
         self._layouts: tuple[Layout | None, ...] = ()
+        # Of those that are not empty: their places, their bytes, and the low bits of an element.
+        self._filled = np.empty(0, np.intp)
+        self._sizes = self._masks = np.empty(0, np.uint64)
         self._cleared: object = None  # the addresses that were last found good
         self._floor = np.uint64(2**64 - 1)  # well below all that were
 
@@ -61,8 +64,9 @@ class Gradients:
                 self.checked()
                 self._floor = starts.min() // np.uint64(2)
             # Kernels cannot load the unaligned, and would write the others as they read them.
-            if np.count_nonzero(odd := starts & self._masks | among_weights(starts, self._sizes)):
-                for k in self._filled[odd != 0]:
+            odd = np.logical_or(starts & self._masks, among_weights(starts, self._sizes))
+            if np.count_nonzero(odd):
+                for k in self._filled[odd]:
                     grads[k] = grads[k].clone()
                 found = _addresses(self._learn(dict(zip(self._indices, grads, strict=True))))
             self._cleared = found

@@ -3,12 +3,14 @@
 import copy
 import functools
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_map_only
 
 from clopt import _checks
 from clopt._devices.driver import guard
@@ -18,7 +20,8 @@ from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
-from clopt.torch._adapter import HEADER, TorchAdapter
+from clopt.torch._adapter import TorchAdapter
+from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
@@ -27,7 +30,6 @@ from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
 class TorchOptimizer(torch.optim.Optimizer):
     _kind: ClassVar[type[Optimizer]]
-    _adapter: TorchAdapter | None = None
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`.
 
     def __init__(
@@ -61,29 +63,31 @@ class TorchOptimizer(torch.optim.Optimizer):
     @property
     def state(self) -> Any:
         """As torch's. On CUDA, reading it waits for the last step."""
+        if "state" not in self.__dict__:  # A wrapper, such as Lightning's, then passes it on.
+            raise AttributeError("state")
         if self._adapter:
-            with torch.no_grad(), guard:
-                self._adapter.state_is_read()
+            self._adapter.state_is_read()
         return self.__dict__["state"]
 
     @state.setter
     def state(self, state: Any) -> None:
-        if self._adapter:
-            self._adapter.visible.within_reach = True
+        if adapter := self.__dict__.get("_adapter"):
+            adapter.visible.within_reach = True
         self.__dict__["state"] = state
 
     def _is_capturable(self) -> bool:
         return any(each.get("capturable") for each in (self._settings, *self.param_groups))
 
     def _reset(self) -> None:
-        self._adapter = None
+        self._adapter: TorchAdapter | None = None
+        self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
         self._zero = None
         #: What the last step found: `.skipped` and `.grad_norm`.
         self.last_step: StepResult | None = None
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper for `step`, unless it has nothing to do: it costs more than the launches."""
+        """torch's wrapper for `step`, which costs more than the launches, only when needed."""
         wrapped = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
@@ -110,6 +114,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         scale = getattr(self, "grad_scale", None)
         with torch.no_grad(), guard:
             self._current().step(1.0 if scale is None else 1 / float(scale))
+        self._mind_graphs()
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -136,11 +141,14 @@ class TorchOptimizer(torch.optim.Optimizer):
                     adapter.check_options()
             header = json.loads(adapter.settle_header())
             saved = super().state_dict()
-            state = {key: copy.copy(entry) for key, entry in saved["state"].items()}
+            # No count on the host could keep up with a graph, so then all of it is a copy.
+            take = _copy_on_host if adapter.captured else copy.copy
+            state = {key: take(entry) for key, entry in saved["state"].items()}
             if portable:
                 keys = [key for group in saved["param_groups"] for key in group["params"]]
                 for index, entry in adapter.core.state_dict(portable=True)["state"].items():
                     state[keys[index]] = _as_tensors(adapter.tensors[index], entry)
+        self._mind_graphs()
         counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
         for entry in counted:
             entry["step"] = adapter.visible.count_on_host(entry["step"])
@@ -161,6 +169,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             state_dict = before(self, state_dict) or state_dict
         with torch.no_grad(), guard:
             self._current(state=False).load_state_dict(state_dict)
+        self._mind_graphs()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -228,8 +237,15 @@ class TorchOptimizer(torch.optim.Optimizer):
             if self._settings["scaler"]:
                 self._settings["scaler"]._serve(None)
         (adapter := self._new_adapter()).follow_state(inherits=True)
-        self._adapter = adapter
+        old, self._adapter = self._adapter, adapter
+        if old and old.captured:
+            self._retired.append(old)
+            _warn_of_graphs()
         return adapter
+
+    def _mind_graphs(self) -> None:
+        if self._adapter and self._adapter.captured and self._adapter.graphs_fell_behind():
+            _warn_of_graphs()
 
     def _new_adapter(self) -> TorchAdapter:
         options, params = dict(self._settings), all_params(self.param_groups)
@@ -250,6 +266,19 @@ class TorchOptimizer(torch.optim.Optimizer):
         for name in (GLOBAL.keys() & group.keys()) - {"scaler"}:
             if group[name] != self._settings[name]:
                 refuse_unknown("a group", [name], {})
+
+
+def _warn_of_graphs() -> None:
+    warnings.warn(
+        "the weights, their state's format or the seed have changed since a step was captured, "
+        "and that graph does not follow; capture it again",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
+def _copy_on_host(entry: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), entry)
 
 
 def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -24,6 +24,9 @@ class Ranks:
     def __deepcopy__(self, _: object) -> "Ranks":
         return self
 
+    def __reduce__(self) -> Any:
+        raise TypeError("an optimizer with a process_group cannot be pickled; use state_dict()")
+
 
 def ranks_of(group: object) -> Ranks | None:
     if group is None:
@@ -63,25 +66,37 @@ def _members(group: Any) -> set[int]:
     return set(torch.distributed.get_process_group_ranks(group))
 
 
+def _copied_within(param: Any, ranks: set[int]) -> bool:
+    """Whether another of these ranks is known to hold the same numbers."""
+    if views.is_distributed(param):
+        axes = [k for k, placement in enumerate(param.placements) if placement.is_replicate()]
+        return any(len(_members(param.device_mesh.get_group(k)) & ranks) > 1 for k in axes)
+    # FSDP's NO_SHARD leaves a weight its shape, and a flat one its whole size.
+    whole = getattr(param, "_unpadded_unsharded_size", None)
+    unsharded = param.ndim > 1 or (param.shape == whole and param.numel() > 1)
+    return len(ranks) > 1 and _flattened(param) and unsharded
+
+
 def sum_across(params: Sequence[torch.Tensor], zero: Any, given: Ranks | None) -> SumAcross | None:
-    """How to add up every rank's squares, so that all clip and skip alike."""
-    if not given and any(map(_flattened, params)):
+    """How to add up every rank's squares, each once, so that all clip and skip alike."""
+    need = "max_grad_norm, scaler and skip_nonfinite need"
+    ranks = _members(given.group) if given else set()
+    kinds = {(_shard_groups(param), _flattened(param)) for param in params}
+    if len(kinds) > 1:
         raise ValueError(
-            "max_grad_norm, scaler and skip_nonfinite need to know the ranks over which FSDP has "
-            "sharded the weights; pass process_group=model.process_group"
+            f"{need} all weights to be sharded alike, as fully_shard on the whole model does; "
+            "else leave them out and clip with torch"
         )
-
-    def beyond(groups: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(g for g in groups if not (given and _members(g) <= _members(given.group)))
-
-    kinds = {_shard_groups(param) for param in params if views.is_distributed(param)}
-    others = {beyond(_shard_groups(param)) for param in params}
-    if len(kinds) > 1 or len(others) > 1:
+    shard_groups, flattened = kinds.pop() if kinds else ((), False)
+    if flattened and not given:
+        raise ValueError(f"{need} FSDP's ranks; pass process_group=model.process_group")
+    if given and any(_copied_within(param, ranks) for param in params):
         raise ValueError(
-            "max_grad_norm, scaler and skip_nonfinite need all weights to be sharded alike, as "
-            "fully_shard on the whole model does; else leave them out and clip with torch"
+            f"{need} each weight once, and ranks of process_group hold copies; name only ranks "
+            "that hold other weights, or use DDP where nothing is sharded"
         )
-    groups = [*(others.pop() if others else ()), *beyond([] if zero is None else [zero])]
+    known = [*shard_groups, *([] if zero is None else [zero])]
+    groups = [group for group in known if not _members(group) <= ranks]
     groups += [given.group] if given else []
     return partial(_all_reduce, groups) if groups else None
 

@@ -6,7 +6,7 @@ or empty, a resume through them would be silently wrong.
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, KeysView, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -46,10 +46,10 @@ class VisibleState:
     """
 
     def __init__(
-        self, state: Callable[[], State], keys: set[str], arenas: Mapping[Buffer, torch.Tensor]
+        self, optimizer: Any, keys: set[str], arenas: Mapping[Buffer, torch.Tensor]
     ) -> None:
-        """`state` fetches the optimizer's unnoticed. `keys` are those that are ours in an entry."""
-        self._state, self._keys, self._arenas = state, keys, arenas
+        """`keys` are those that are ours in an entry."""
+        self._optimizer, self._keys, self._arenas = optimizer, keys, arenas
         # For each weight and key: where the state is, the tensor for it, and that one's facts.
         self._shown: dict[int, dict[str, tuple[Where, torch.Tensor, object]]] = {}
         self._watched: tuple[list[object], list[torch.Tensor], views.Watch] | None = None
@@ -60,6 +60,14 @@ class VisibleState:
     @property
     def shown(self) -> KeysView[int]:
         return self._shown.keys()
+
+    def _state(self) -> State:
+        """Not through the attribute, which would count as handing it out."""
+        state: State = self._optimizer.__dict__["state"]
+        return state
+
+    def has_entry(self, frozen: Sequence[torch.Tensor]) -> bool:
+        return self.within_reach and any(map(self._state().get, frozen))
 
     def own_part(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         return {key: views.local(value) for key, value in entry.items() if key in self._keys}
@@ -89,12 +97,12 @@ class VisibleState:
         return found
 
     def _ours_alone(self, tensors: list[torch.Tensor]) -> bool:
-        # The optimizer holds the state, and that its entries. A tensor is in its entry, in
-        # `_shown`, and among the members. The parts of DTensors have other holders.
+        """Whether each has only its known holders. A local variable would be one more."""
         return (
-            _references([self._state()]) == {1}
-            and _references(_entries(self._state())) <= {1}
-            and _references(tensors) <= {3}
+            _references([self._state()]) == {1}  # the optimizer
+            and _references(_entries(self._state())) <= {1}  # the state
+            and _references(tensors) <= {3}  # its entry, `_shown`, and the members
+            # A DTensor's part has holders of its own.
             and not any(map(views.is_distributed, self._state()))
         )
 
@@ -128,13 +136,16 @@ class VisibleState:
             self._counts.append((weakref.ref(count), step))
         return count
 
-    def kept_counts(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Those that are still in use, each with the state that it is to be copied from."""
-        if not self._counts:
-            return []
-        alive = [(count, step) for ref, step in self._counts if (count := ref()) is not None]
-        self._counts = [(weakref.ref(count), step) for count, step in alive]
-        return alive
+    def has_kept_counts(self) -> bool:
+        if self._counts:
+            self._counts = [(ref, step) for ref, step in self._counts if ref() is not None]
+        return bool(self._counts)
+
+    def update_counts(self) -> None:
+        if alive := [(count, step) for ref, step in self._counts if (count := ref()) is not None]:
+            values = torch.stack([step for _, step in alive]).tolist()  # One wait, not one each.
+            for (count, _), value in zip(alive, values, strict=True):
+                count.fill_(value)
 
     def _tensor(self, array: StateArray, view: View) -> torch.Tensor:
         dtype = views.TORCH_DTYPES.get(array.dtype, torch.int64)  # A counter starts with its step.

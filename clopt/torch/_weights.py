@@ -44,10 +44,10 @@ def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> l
 _PLAIN = {float, bool, int, str, type(None)}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
     if isinstance(value, list | tuple):
-        return tuple([each if type(each) in _PLAIN else _plain(each) for each in value])
+        return tuple([each if type(each) in _PLAIN else plain(each) for each in value])
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     return value.item() if isinstance(value, torch.Tensor) else value
@@ -111,8 +111,7 @@ class Weights(Adapter, ABC):
             return False
         if self._watched and len(groups) == count:
             trained, frozen, watch = self._watched
-            thawed = any(param.grad is not None for param in frozen) or self._has_state(frozen)
-            if not thawed and watch.unchanged(self._local(trained)):
+            if not self._thawed(frozen) and watch.unchanged(self._local(trained)):
                 return True
         self._watched = None
         frozen_at = [k for k in range(len(self.tensors)) if k not in self._trained]
@@ -123,12 +122,14 @@ class Weights(Adapter, ABC):
         ]
         if changed and self._state_was_replaced(changed):
             return False  # Someone has fitted the state to the new weight, or will be told to.
-        state = self._optimizer.state
-        changed += [k for k in frozen_at if (p := self.tensors[k]).grad is not None or state.get(p)]
+        changed += [k for k in frozen_at if self._thawed([self.tensors[k]])]
         if not (self.hand_over(changed) and all(map(self._add, groups[count:]))):
             return False
         self._watch()
         return True
+
+    def _thawed(self, frozen: Sequence[torch.Tensor]) -> bool:
+        return any(param.grad is not None for param in frozen) or self._has_state(frozen)
 
     def _watch(self) -> None:
         trained = [self.tensors[k] for k in self._trained]
@@ -215,7 +216,7 @@ class Weights(Adapter, ABC):
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: value if type(value := group[name]) in _PLAIN else _plain(value)
+            name: value if type(value := group[name]) in _PLAIN else plain(value)
             for name in self._option_names
         }
 

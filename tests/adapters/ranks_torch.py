@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
@@ -126,9 +126,25 @@ def limits_of_shards():
         make("fsdp", state_dtype="int8")
     mixed = [*make("fsdp")[0].parameters(), torch.ones(1, device=DEVICE, requires_grad=True)]
     with pytest.raises(ValueError, match="sharded alike"):
-        clopt.torch.SGD(mixed, **OPTIONS)
+        clopt.torch.SGD(mixed, **OPTIONS, process_group=dist.group.WORLD)
     with pytest.raises(ValueError, match="process_group=model"):
         make("fsdp1", process_group=None)
+    if RANKS > 1:
+        copies = init_device_mesh(DEVICE, (RANKS, 1), mesh_dim_names=("copies", "shards"))
+        for model in (
+            fully_shard(nn.Linear(2, 2).to(DEVICE), mesh=copies),
+            *(
+                FullyShardedDataParallel(
+                    nn.Linear(2, 2),
+                    sharding_strategy=ShardingStrategy.NO_SHARD,
+                    device_id=torch.device(DEVICE),
+                    use_orig_params=original,
+                )
+                for original in (False, True)
+            ),
+        ):
+            with pytest.raises(ValueError, match="hold copies"):
+                clopt.torch.SGD(model.parameters(), **OPTIONS, process_group=dist.group.WORLD)
     named = train("fsdp", *make("fsdp", process_group=dist.group.WORLD), range(8))
     torch.testing.assert_close(named, wanted)
 

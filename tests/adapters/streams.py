@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from clopt._devices.choice import host_queue
 from clopt._devices.opencl import OpenCLDevice
@@ -54,6 +55,12 @@ class StandIn(OpenCLDevice):
         super().wait()
 
 
+class NoReading(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        assert function.__name__ not in ("item", "tolist", "cpu", "__float__", "__bool__")
+        return function(*arguments, **options or {})
+
+
 class OnTheCpu:
     device = "cpu"
 
@@ -81,7 +88,8 @@ class OnTheCpu:
     @contextmanager
     def busy(self):
         self.may_wait = False
-        yield
+        with NoReading():
+            yield
         self.may_wait = True
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import multiprocessing
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -332,6 +334,27 @@ def test_a_load_spares_an_earlier_state_dict():
     optimizer.load_state_dict(early)
     optimizer.load_state_dict(late)
     torch.testing.assert_close(optimizer.state_dict()["state"], wanted, rtol=0, atol=0)
+
+
+def test_a_wrapper_that_derives_from_it_and_passes_all_on():
+    """As Lightning's does."""
+    (model, optimizer), _ = pair()
+    members = {"__init__": lambda _: None, "__getattr__": lambda _, name: getattr(optimizer, name)}
+    wrapper = type("Wrapper", (type(optimizer),), members)()
+    train(model, wrapper)
+    wrapper.load_state_dict(wrapper.state_dict())
+    assert (wrapper.state is optimizer.state, wrapper.steps, optimizer.steps) == (True, 6, 6)
+
+
+def test_a_forked_child_can_read_the_state():
+    (model, optimizer), _ = pair()
+    train(model, optimizer)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(len(optimizer.state))
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 4
 
 
 def test_hooks_and_the_profiler_see_a_step():

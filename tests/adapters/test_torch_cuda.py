@@ -261,11 +261,15 @@ print(torch.cuda.memory_allocated() - allocated, clopt.cache_info().builds)
 
 
 def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, worker_id):
+    beyond = []
     for builds in (4, 0):
         done = python("-c", MEMORY, CLOPT_CACHE_DIR=tmp_path)
         in_torch, on_card, left, built = map(int, done.stdout.split())
         assert (0 <= in_torch < 2**21, left, built) == (True, 0, builds)
-        assert worker_id != "master" or on_card < 100 * 2**20  # Other workers use the card too.
+        beyond.append(on_card)
+    if worker_id != "master":
+        pytest.skip("the card's own count needs a run without other workers")
+    assert max(beyond) < 100 * 2**20
 
 
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):

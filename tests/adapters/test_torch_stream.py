@@ -76,6 +76,7 @@ def test_a_steady_run_never_waits_and_follows_torch(stream, tensor_rate):
         for its_grads in grads[1:]:
             step_with(params, optimizer, its_grads)
             optimizer.zero_grad()
+            params[0].requires_grad_(not params[0].requires_grad)
             results.append(optimizer.last_step)
             schedulers[0].step()
     for step, its_grads in enumerate(grads):
@@ -98,10 +99,11 @@ def test_the_header_is_exact_once_the_state_is_read(stream):
     assert header_of(optimizer).items() >= {"steps": 4, "seed": 3}.items()
     assert header_of(optimizer)["scaler"] == {"scale": 4, "good_steps": 2}
 
-    twins, resumed = make(stream)
+    twins, resumed = make(stream, scaler=clopt.LossScaler())
     resumed.param_groups[0].update(early_groups[0], params=twins)
     resumed.state.update(zip(twins, state, strict=True))
-    assert (resumed.steps, header_of(resumed)["seed"]) == (4, 3)
+    with pytest.warns(RuntimeWarning, match="lack its loss scale"):
+        assert (resumed.steps, header_of(resumed)["seed"]) == (4, 3)
 
     held = optimizer.state
     go(params, optimizer, [5, 2])
@@ -159,6 +161,43 @@ def test_a_graph_keeps_its_numbers_and_goes_on_after_a_load(stream):
     replay(3)
     assert_same(ours, go(*theirs, [3]))
     assert ours[1].steps == 2
+
+
+def test_a_graph_follows_its_rate_and_its_checkpoints_stay_whole(stream):
+    rate = torch.tensor(1.0, device=stream.device)
+    ours = params, optimizer = go(*make(stream, lr=rate, capturable=True), [0])
+    early, replay = copy.deepcopy(optimizer.state_dict()), captured(stream, *ours)
+    replay(1)
+    wanted = copy.deepcopy(kept := optimizer.state_dict())
+    replay(3)
+    rate.fill_(5)
+    optimizer.load_state_dict(early)
+    torch.testing.assert_close(kept["state"], wanted["state"], rtol=0, atol=0)
+    assert (optimizer.param_groups[0]["lr"] is rate, rate.item()) == (True, 1)
+    before = params[3].clone()
+    rate.zero_()
+    replay(4)
+    assert (params[3].equal(before), optimizer.steps) == (True, 2)
+
+
+@pytest.mark.parametrize("change", ["seed", "format", "address", "group"])
+def test_a_change_that_a_graph_cannot_follow_warns(stream, change):
+    ours = params, optimizer = go(*make(stream, capturable=True), [0])
+    replay = captured(stream, *ours)
+    with pytest.warns(RuntimeWarning, match="capture it again"):
+        if change == "seed":
+            optimizer.load_state_dict(go(*make(stream, seed=1), [0])[1].state_dict())
+        elif change == "format":
+            optimizer.param_groups[0]["state_dtype"] = "bfloat16"
+        elif change == "address":
+            params[0].data = params[0].data.clone()
+        else:
+            optimizer.state.pop(optimizer.param_groups[0]["params"].pop(0))
+        optimizer.step()
+    before = params[3].clone()
+    replay(1)  # All that it uses is still there.
+    assert (params[3] != before).all()
+    assert params[3].isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

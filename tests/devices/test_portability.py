@@ -96,7 +96,7 @@ def test_groups_shrink_to_what_the_built_kernel_allows(impose, monkeypatch, laun
         return 2**40 * large if what == info.LOCAL_MEM_SIZE else 1024
 
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", report)
-    monkeypatch.setattr(profiles, "_is_nvidia", lambda _: False)
+    monkeypatch.setattr(profiles, "is_nvidia", lambda _: False)
     for name in ("narrow state", "per-tensor norms", "cross-entropy", "pointwise losses"):
         assert check._fault(known_answers.FAMILIES[name]) is None, name
     assert max(group for _, group in launched) == 32
