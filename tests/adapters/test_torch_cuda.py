@@ -197,7 +197,8 @@ def test_steps_keep_their_order_from_stream_to_stream_and_thread_to_thread():
             optimizer.step()
 
     for grad, delay in zip(grads[:3], (0, 2**29, 0), strict=True):
-        step(grad, delay)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(step, grad, delay).result()
     p.grad = grads[3]
     with ThreadPoolExecutor() as pool:  # A new thread has no context.
         pool.submit(optimizer.step).result()
