@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -100,10 +100,9 @@ def locate(label: str, array: Array, low: int, high: int, writes: bool) -> tuple
     return buffer, start
 
 
-def whereabouts(arrays: Iterable[Array]) -> Callable[[], object]:
-    """A function for what changes when one of these is given other memory. It holds no array."""
-    fields = list(map(vars, arrays))  # Read from these, they come three times as fast.
-    return lambda: ([f["base_data"] for f in fields], [f["offset"] for f in fields])
+def whereabouts(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
+    """What changes when an array is given other memory."""
+    return [array.base_data for array in arrays], [array.offset for array in arrays]
 
 
 def likeness(arrays: Sequence[Array]) -> tuple[Any, ...] | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from clopt._devices.arrays import DeviceArray, EventLists, likeness
+from clopt._devices.arrays import DeviceArray, EventLists, likeness, whereabouts
 from clopt._devices.device import Device
 from clopt._launch.plan import Plan, planned
 from clopt._launch.result import Result
@@ -110,7 +110,7 @@ class PlanCache:
         """What plain arrays look like, and the buffer or address of each. None for others."""
         kinds = set(map(type, arrays))
         if kinds == {DeviceArray} and (form := likeness(arrays)):
-            buffers = [array.base_data for array in arrays]
+            buffers = whereabouts(arrays)[0]
             if self._occupied.buffers.keys().isdisjoint(buffers):
                 return form, buffers
         if kinds == {np.ndarray}:

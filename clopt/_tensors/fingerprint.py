@@ -1,6 +1,7 @@
 """Noticing that an array has changed in place, for thousands of them at every step."""
 
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -18,8 +19,9 @@ class Fingerprint:
     def __init__(self, arrays: Sequence[Any], addresses: bool) -> None:
         """`addresses` are slow to read. NumPy moves no array to which there is a weak reference."""
         self._addresses = addresses
-        self._on_device = whereabouts(array for array in arrays if isinstance(array, DeviceArray))
-        self._on_host = [k for k, array in enumerate(arrays) if isinstance(array, np.ndarray)]
+        self._on_device = [isinstance(array, DeviceArray) for array in arrays]
+        self._on_host = [isinstance(array, np.ndarray) for array in arrays]
+        self._all_on_device = all(self._on_device)
         self._facts = self._of(arrays)
 
     def matches(self, arrays: Sequence[Any]) -> bool:
@@ -27,6 +29,9 @@ class Fingerprint:
         return self._of(arrays) == self._facts
 
     def _of(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        on_host = [arrays[k] for k in self._on_host]
+        if self._all_on_device:
+            return whereabouts(arrays)
+        on_host = list(compress(arrays, self._on_host))
+        on_device = whereabouts(list(compress(arrays, self._on_device)))
         addresses = list(map(host_address, on_host)) if self._addresses else []
-        return self._on_device(), list(map(host_form, on_host)), addresses
+        return on_device, list(map(host_form, on_host)), addresses
