@@ -230,7 +230,7 @@ def test_a_whole_iteration_in_a_graph():
             graph.replay() if graphed else iteration()
         return model.state_dict(), optimizer.state_dict()["state"], optimizer.steps
 
-    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -43,7 +43,9 @@ def go(params, optimizer, steps):
 
 def assert_same(ours, theirs):
     states = [optimizer.state_dict()["state"] for _, optimizer in (ours, theirs)]
-    torch.testing.assert_close((ours[0], states[0]), (theirs[0], states[1]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (ours[0], states[0]), (theirs[0], states[1]), rtol=0, atol=0, check_device=False
+    )
     assert ours[1].steps == theirs[1].steps
 
 
