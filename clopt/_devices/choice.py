@@ -5,6 +5,7 @@ import shutil
 import threading
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -52,6 +53,9 @@ def queue_on(device: cl.Device) -> cl.CommandQueue:
         # PoCL from pip aborts the process at its first launch when it finds no linker.
         if _is_pips_pocl(device) and not shutil.which("ld"):
             raise DeviceError(f"{device.name}: this PoCL needs the linker ld, from binutils")
+        # Its LLVM takes a Zen 4 for a Zen 3, and aborts on the AVX-512 of its own library.
+        if _is_pips_pocl(device) and {"AuthenticAMD", "avx512f"} <= _processor():
+            raise DeviceError(f"{device.name}: this PoCL cannot compile for AMD's AVX-512")
         return cl.CommandQueue(_context_on(device))
 
 
@@ -89,6 +93,14 @@ def _host_queue() -> cl.CommandQueue:
 
 def _is_pips_pocl(device: cl.Device) -> bool:
     return "PoCL 3.0" in device.platform.version
+
+
+def _processor() -> set[str]:
+    """The words in which Linux describes it."""
+    try:
+        return set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return set()
 
 
 def _merit(device: cl.Device) -> tuple[int, ...]:

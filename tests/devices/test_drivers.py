@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -63,6 +64,25 @@ def fake(name, kind="CPU", version="", memory=1, integrated=False):
         host_unified_memory=integrated,
         max_compute_units=64 if name == "rusticl" else 2,
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "processor", "refused"),
+    [
+        ("PoCL 3.0-rc2", "AuthenticAMD avx2 avx512f", True),
+        ("PoCL 3.0-rc2", "AuthenticAMD avx2", False),
+        ("PoCL 3.0-rc2", "GenuineIntel avx2 avx512f", False),
+        ("PoCL 3.1", "AuthenticAMD avx2 avx512f", False),
+    ],
+)
+def test_pips_pocl_is_passed_over_where_it_would_abort(monkeypatch, version, processor, refused):
+    device = fake(POCL, version=version)
+    vars(device).update(name="cpu", available=True, compiler_available=True)
+    monkeypatch.setattr(choice, "_processor", lambda: set(processor.split()))
+    monkeypatch.setattr(choice, "_context_on", lambda _: "context")
+    monkeypatch.setattr(cl, "CommandQueue", lambda _: "queue")
+    with pytest.raises(clopt.DeviceError, match="AVX-512") if refused else nullcontext():
+        assert choice.queue_on.__wrapped__(device) == "queue"
 
 
 def test_the_order_of_preference():
