@@ -1,4 +1,4 @@
-"""Finding each step's gradients, which are new tensors, at a few tens of nanoseconds for each."""
+"""Finding each step's gradients, which are new tensors, without making an object for each."""
 
 from array import ArrayType
 from collections.abc import Callable, Sequence

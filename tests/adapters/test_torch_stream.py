@@ -249,6 +249,18 @@ def test_views_of_a_flat_buffer_are_stepped_where_they_are(stream):
     assert other.tolist() == [0, 0, *range(-1, -8, -1)]
 
 
+def test_a_weight_that_thaws_and_a_group_that_is_added(stream):
+    results = []
+    for kind in (clopt.torch.AdamW, torch.optim.AdamW):
+        params = [
+            torch.ones(s, device=stream.device, requires_grad=k == 0) for k, s in enumerate(SHAPES)
+        ]
+        optimizer = go(params[:1], kind(params[:3], 0.1), [0])[1]
+        optimizer.add_param_group({"params": params[3:], "lr": 0.5})
+        results.append(go(params, optimizer, [1, 3])[0])
+    torch.testing.assert_close(*results)
+
+
 def test_a_subclass_gets_arrays_that_clopts_functions_take(stream):
     class Clamped(clopt.SGD):
         def step(self, grads, **options):
