@@ -13,7 +13,8 @@ from clopt._devices.driver import guard
 from clopt._dtypes import arithmetic
 from clopt._launch.cache import run_shared
 from clopt._launch.plan import Plan
-from clopt._launch.result import Result, Scalar
+from clopt._launch.result import Result
+from clopt._launch.scalar import Scalar
 from clopt._ops import maps
 from clopt._ops.elementwise import SumKind
 from clopt._ops.norm import VERDICT_BYTES, add_norm, add_verdict, norm_in

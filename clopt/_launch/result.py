@@ -1,6 +1,5 @@
 """Small results that stay on the device until someone asks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,19 +48,3 @@ class Latest:
             self._device.download(self.buffer, 0, raw(value))
             self._device.wait()
         return value[0]
-
-
-class Scalar:
-    """A number on the device. `float()` waits for it."""
-
-    def __init__(self, result: Result, number: Callable[[Any], float] = float) -> None:
-        self._result, self._number = result, number
-
-    def __float__(self) -> float:
-        return self._number(self._result.read())
-
-    def __format__(self, spec: str) -> str:
-        return format(float(self), spec)
-
-    def __repr__(self) -> str:
-        return repr(float(self))

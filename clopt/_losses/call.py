@@ -11,7 +11,7 @@ from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.cache import run_shared
 from clopt._launch.kernel import Argument
 from clopt._launch.plan import Plan
-from clopt._launch.result import Scalar
+from clopt._launch.scalar import Scalar
 from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings

@@ -1,5 +1,6 @@
 """The functions of many gradients."""
 
+import copy
 import math
 
 import numpy as np
@@ -111,3 +112,18 @@ def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(grad)
     assert host(grad).tolist() == [1, 2, 3]
+
+
+def test_a_norm_acts_as_a_number():
+    five, two = clopt.grad_norm(device([3, 4])), clopt.mse_loss(device([2, 0]), device([0, 0]))
+    assert (five.item(), five + two, 1 - five, five * 2, 10 / five, two**3) == (5, 7, -4, 10, 2, 8)
+    assert (-five, abs(five), int(five), round(two), round(five / 3, 1)) == (-5, 5, 5, 2, 1.7)
+    assert (two < five, five >= 6, five == 5, five != two, {five, 5.0}) == (
+        True,
+        False,
+        True,
+        True,
+        {5},
+    )
+    assert (np.mean([five, two]), sum([five, two]), min(five, two)) == (3.5, 7, 2)
+    assert (np.float32(2) * five, np.exp(two), copy.deepcopy(five)) == (10, np.exp(2), 5)
