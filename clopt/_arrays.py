@@ -1,6 +1,6 @@
 """Making device arrays that are packed as aligned views of few buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from clopt._devices.driver import guard
 from clopt._devices.opencl import Queue
 from clopt._tensors import arena
 from clopt._tensors.layout import Order, c_order, dense_strides, layout_of
-from clopt._tensors.tensor import Arrays, flatten, is_array, labels
+from clopt._tensors.tensor import Arrays, flatten, is_array, labels, viewed
 
 
 def to_device(tensors: Arrays, queue: Queue | None = None) -> Any:
@@ -56,7 +56,8 @@ def zeros_on(device: Device, arrays: Sequence[Any], dtype: DTypeLike | None) -> 
 
 def _checked(tensors: Arrays) -> tuple[Sequence[Any] | None, list[Any]]:
     keys, arrays = flatten(tensors)
-    for label, array in zip(labels("tensors", keys), arrays, strict=True):
+    arrays = list(map(viewed, names := labels("tensors", keys), arrays))
+    for label, array in zip(names, arrays, strict=True):
         if array is None:
             continue
         if not is_array(array):
@@ -70,8 +71,15 @@ def _like(tensors: Arrays, keys: Sequence[Any] | None, arrays: list[Any]) -> Any
     if keys is None:
         return arrays[0]
     if isinstance(tensors, Mapping):
-        return dict(zip(keys, arrays, strict=True))
+        return _nested_as(tensors, iter(arrays))
     return tuple(arrays) if isinstance(tensors, tuple) else arrays
+
+
+def _nested_as(mapping: Mapping[Any, Any], arrays: Iterator[Any]) -> dict[Any, Any]:
+    return {
+        key: _nested_as(value, arrays) if isinstance(value, Mapping) else next(arrays)
+        for key, value in mapping.items()
+    }
 
 
 def _host_order(array: Any) -> Order:

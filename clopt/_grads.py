@@ -20,7 +20,7 @@ from clopt._ops.elementwise import SumKind
 from clopt._ops.norm import VERDICT_BYTES, add_norm, add_verdict, norm_in
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.overlap import refuse_overlap
-from clopt._tensors.tensor import Arrays, describe, flatten, labels, require_shape
+from clopt._tensors.tensor import Arrays, describe, dotted, flatten, labels, require_shape
 from clopt._tensors.view import View
 
 _KINDS: dict[float, SumKind] = {1: "sum", 2: "norm", math.inf: "max"}
@@ -68,6 +68,7 @@ def accumulate(totals: Arrays, grads: Arrays, scale: float = 1.0) -> None:
     if isinstance(grads, Mapping):
         if not isinstance(totals, Mapping):
             raise TypeError("grads is a mapping, so totals must be one too")
+        totals, grads = dotted(totals), dotted(grads)
         if unknown := [name for name in grads if name not in totals]:
             raise ValueError(f"grads[{unknown[0]!r}] has no total; check its name")
         addends = [grads.get(name) for name in totals]

@@ -71,7 +71,7 @@ class PlanCache:
                 index = {each: k for k, each in enumerate(memory)}
                 used = [*bindings.buffers, *bindings.addresses[bindings.inherited :]]
                 self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
-        if not bindings.staged:
+        if not (bindings.staged or bindings.borrowed):
             fingerprint = Fingerprint(() if trusted else arrays, addresses=False)
             self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
         return plan, bindings
@@ -146,7 +146,7 @@ class PlanCache:
 
         try:
             watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
-        except TypeError:  # A NumPy scalar cannot be watched.
+        except TypeError:  # A total that has no gradient is not checked, and may be anything.
             return
         self._keep(self._same, identity, (*call, watchers))
 

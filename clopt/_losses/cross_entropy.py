@@ -19,7 +19,7 @@ from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.layout import c_order
-from clopt._tensors.tensor import AnyArray, Tensor, is_array, require_shape
+from clopt._tensors.tensor import AnyArray, Tensor, is_array, require_shape, viewed
 from clopt._tensors.view import View
 
 _MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
@@ -59,11 +59,11 @@ def cross_entropy(
         "z_loss": _checks.number("z_loss", z_loss, _checks.NOT_NEGATIVE),
         "softcap": 0 if softcap is None else _checks.number("softcap", softcap, _checks.POSITIVE),
     }
-    if isinstance(targets, int | list | tuple | np.generic):
+    if isinstance(targets, int | list | tuple):
         targets = np.asarray(targets)
     if isinstance(weight, list | tuple):
         weight = np.asarray(weight, arithmetic(getattr(logits, "dtype", FLOAT32)))
-    if not is_array(targets):
+    if not is_array(targets := viewed("targets", targets)):
         raise TypeError(f"targets is a {type(targets).__name__}; pass an int or an array")
     role = "probabilities" if targets.dtype in FLOATS else "targets"
     arrays = {"logits": logits, role: targets, "weight": weight}

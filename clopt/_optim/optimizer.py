@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,7 @@ from clopt._rules.declare import Declaration, Hyper, State
 from clopt._tensors.tensor import AnyArray
 
 Rate = float | Callable[[int], float]
-Grads = Iterable[AnyArray | None] | Mapping[str, AnyArray | None]
+Grads = Iterable[AnyArray | None] | Mapping[str, Any]
 
 DEFAULT: Any = inspect.Parameter.empty
 
@@ -222,9 +223,10 @@ def _require_sense(groups: list[Group]) -> None:
         getattr(array, "dtype", None) is None or array.dtype.itemsize <= 2 for array in arrays
     )
     if not narrow and any(group.options["master_bits"] != 32 for group in groups):
-        raise ValueError(
+        warnings.warn(
             "master_bits and stochastic_rounding are for 16-bit weights, and there are none; "
-            "convert the weights to bfloat16 or float16, or leave these options out"
+            "convert the weights to bfloat16 or float16, or leave these options out",
+            stacklevel=3,
         )
 
 

@@ -13,6 +13,7 @@ from clopt import _checks
 from clopt._ops import formats
 from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import Structure, structure_of
+from clopt._tensors.tensor import dotted
 
 # What every optimizer's groups have beside its own hyperparameters, with the defaults.
 STORAGE = {"master_bits": 32, "stochastic_rounding": False, "state_dtype": None, "ema_decay": None}
@@ -150,7 +151,7 @@ def rate_at(declaration: Declaration, lr: Any, steps: int) -> float:
 
 def named_tensors(params: Any) -> tuple[list[str], list[Any]]:
     if isinstance(params, Mapping):
-        members = list(params.items())
+        members = list(dotted(params).items())
     else:
         members = [params] if hasattr(params, "shape") else split_params(params)
     if not (members and all(isinstance(member, tuple) and len(member) == 2 for member in members)):

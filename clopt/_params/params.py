@@ -20,7 +20,7 @@ from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import Structure, stored_state, tensor_rule
 from clopt._tensors.fingerprint import Fingerprint
 from clopt._tensors.overlap import Occupied, refuse_overlap
-from clopt._tensors.tensor import Tensor, describe
+from clopt._tensors.tensor import Tensor, describe, dotted
 
 TIED_WEIGHTS = "list a tied weight once, and add its gradients together"
 
@@ -198,8 +198,9 @@ class Params:
         if self.names is None:
             raise TypeError("grads is a mapping, but the weights have no names; pass a sequence")
         if not grads.keys() <= self.names.keys():
-            unknown = next(name for name in grads if name not in self.names)
-            raise ValueError(f"grads[{unknown!r}] matches no weight; check its name")
+            grads = dotted(grads)
+            if unknown := [name for name in grads if name not in self.names]:
+                raise ValueError(f"grads[{unknown[0]!r}] matches no weight; check its name")
         return list(map(grads.get, self.names))
 
     def _describe(self, label: str, array: object) -> Tensor:

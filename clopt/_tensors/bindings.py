@@ -16,7 +16,7 @@ from clopt._tensors.view import View
 class Bindings:
     """Views name buffers and addresses by index, so calls with equal views can share a plan.
 
-    It keeps no array alive but those that it stages, and 0-d ones.
+    It keeps no array alive but those that it stages or has borrowed.
     """
 
     def __init__(self, device: Device, addresses: Sequence[int] = ()) -> None:
@@ -27,7 +27,7 @@ class Bindings:
         self.addresses, self.inherited = ArrayType("Q", addresses), len(addresses)
         self.events = EventLists()
         self.staged: list[Staging] = []
-        self._temporaries: list[object] = []
+        self.borrowed: list[object] = []
         self._indices: dict[Buffer, int] = {}
         self._on_host: dict[tuple[int, int], tuple[View, Staging | None]] = {}
 
@@ -46,6 +46,8 @@ class Bindings:
         """
         layout = tensor.layout
         order = layout.order if order is None else order
+        if tensor.borrowed:
+            self.borrowed.append(tensor.array)
         if isinstance(tensor.array, AddressedArray):  # Each takes an entry, even if it is empty.
             view = View((len(self.addresses),), 0, 0, layout, dims_of(layout, order), True)
             self.addresses.append(tensor.start)
@@ -82,8 +84,6 @@ class Bindings:
         contiguous = dims_of(layout, order) is None and address % itemsize == 0
         if contiguous and (known := self._on_host.get((address, layout.size * itemsize))):
             return known
-        if not layout.shape and tensor.array.base is None:  # It may stand in for a scalar.
-            self._temporaries.append(tensor.array)
         staging = None
         if not (direct and contiguous):
             array = np.asarray(tensor.array).transpose(order)

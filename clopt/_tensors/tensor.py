@@ -13,7 +13,7 @@ from clopt._dtypes import FLOAT64, FLOATS, DType
 from clopt._tensors.layout import Layout, layout_of
 
 AnyArray: TypeAlias = DeviceArray | NDArray[Any]
-Arrays: TypeAlias = AnyArray | Iterable[AnyArray | None] | Mapping[Any, AnyArray | None]
+Arrays: TypeAlias = AnyArray | Iterable[AnyArray | None] | Mapping[Any, Any]
 
 
 class Tensor(NamedTuple):
@@ -22,6 +22,7 @@ class Tensor(NamedTuple):
     layout: Layout
     buffer: Buffer | None  # None for what has an address, and when empty
     start: int  # of the first element: bytes into the buffer, or the address
+    borrowed: bool = False  # The array was made here, of something else that the user passed.
 
     @property
     def on_host(self) -> bool:
@@ -58,6 +59,20 @@ def is_array(value: object) -> bool:
     return isinstance(value, DeviceArray | AddressedArray | np.ndarray | np.generic)
 
 
+def viewed(label: str, value: Any) -> Any:
+    """Another library's host array, or a NumPy scalar, as a NumPy array. All else as it is."""
+    if isinstance(value, DeviceArray | AddressedArray | np.ndarray) or not (
+        hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    ):
+        return value
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"{label} is a {type(value).__name__} that NumPy cannot view: {error}"
+        ) from None
+
+
 def describe(
     device: Device,
     label: str,
@@ -67,8 +82,7 @@ def describe(
     dtypes: Collection[DType] = FLOATS,
 ) -> Tensor:
     """Refuses whatever a kernel on this device could not safely read, or write."""
-    if isinstance(array, np.generic) and not writes:  # Arithmetic on a 0-d array gives these.
-        array = np.asarray(array)
+    given, array = array, array if writes else viewed(label, array)
     if not isinstance(array, DeviceArray | AddressedArray | np.ndarray):
         raise TypeError(
             f"{label} is a {type(array).__name__}; pass a pyopencl.array.Array or a numpy.ndarray"
@@ -86,7 +100,7 @@ def describe(
     if isinstance(array, np.ndarray):
         if writes and not array.flags.writeable:
             raise ValueError(f"{label} is read-only; pass a writable copy")
-        return Tensor(label, array, layout, None, array.ctypes.data)
+        return Tensor(label, array, layout, None, array.ctypes.data, array is not given)
     if not reaches(device, array):
         raise ValueError(
             f"{label} is in another OpenCL context than the rest; create all arrays in one"
@@ -111,10 +125,25 @@ def require_shape(tensor: Tensor, shape: tuple[int, ...], whose: str) -> None:
         )
 
 
+def dotted(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A mapping that may hold others as one that does not: {"a": {"b": x}} as {"a.b": x}."""
+    if not any(issubclass(kind, Mapping) for kind in set(map(type, mapping.values()))):
+        return mapping
+    flat: dict[Any, Any] = {}
+    for key, value in mapping.items():
+        inner = dotted(value) if isinstance(value, Mapping) else None
+        own = {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
+        if twice := flat.keys() & own.keys():
+            raise ValueError(f"two tensors are named {twice.pop()!r}; rename one")
+        flat |= own
+    return flat
+
+
 def flatten(tensors: Arrays) -> tuple[Sequence[Any] | None, list[Any]]:
     """The keys and the arrays of a mapping or an iterable. A lone array has no keys."""
     if isinstance(tensors, Mapping):
-        return list(tensors), list(tensors.values())
+        flat = dotted(tensors)
+        return list(flat), list(flat.values())
     if is_array(tensors) or hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
         return None, [tensors]
     arrays = list(tensors)

@@ -18,6 +18,7 @@ from clopt._devices.ptx import UnavailableError
 from clopt._optim.adapter import GLOBAL, defaults_of, refuse_unknown, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
+from clopt._tensors.tensor import dotted
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -54,7 +55,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             self._zero = zero.process_group
             zero.register_state_dict_pre_hook(self._pass_header_on)
         super().__init__(
-            params.items() if isinstance(params, Mapping) else params, defaults | options
+            dotted(params).items() if isinstance(params, Mapping) else params, defaults | options
         )
         with torch.no_grad(), guard:
             (adapter := self._current()).follow_options()

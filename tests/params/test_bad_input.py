@@ -72,7 +72,6 @@ def test_bad_params(case):
         ({"ema_decay": 1.5}, ValueError),
         ({"missing_grad": "zero"}, ValueError),
         ({"master_bits": 20}, ValueError),
-        ({"master_bits": 24}, ValueError),
         ({"stochastic_rounding": True}, ValueError),
         ({"state_dtype": "int4"}, ValueError),
         ({"seed": 0.5}, TypeError),
@@ -138,3 +137,10 @@ def test_float64_on_a_device_without_it(impose):
         clopt.SGD([ones(dtype="float64")])
     with pytest.raises(TypeError, match=r"grads\[0\] is float64"):
         clopt.SGD([ones()]).step([ones(dtype="float64")])
+
+
+def test_master_bits_without_a_narrow_weight_warn():
+    with pytest.warns(UserWarning, match="16-bit weights"):
+        optimizer = clopt.SGD([p := np.ones(1, np.float32)], 0.25, master_bits=24)
+    optimizer.step([p.copy()])
+    assert p == 0.75

@@ -192,3 +192,33 @@ def test_a_numpy_array_that_is_changed_in_place_is_checked_again():
     grad.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         clopt.scale_grads(grad, 2)
+
+
+class Foreign:
+    """Another library's array. Each view of it is a new copy, which nobody else keeps."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.values, np.float32 if isinstance(self.values[0], float) else np.int32)
+
+
+def test_nested_mappings_and_another_librarys_arrays():
+    params = clopt.to_device({"params": {"dense": {"w": Foreign([0.0] * 2), "b": np.ones(1)[:0]}}})
+    optimizer, grad = clopt.SGD(params, 1.0), Foreign([1.0, 2.0])
+    for _ in range(2):
+        optimizer.step({"params": {"dense": {"w": grad}}})
+        grad.values = [10.0, 20.0]
+    optimizer.step({"params.dense.w": grad})
+    weight = params["params"]["dense"]["w"]
+    assert optimizer.param_groups[0]["param_names"] == ["params.dense.w", "params.dense.b"]
+    assert weight.get().tolist() == [-21, -42]
+    clopt.accumulate(totals := clopt.zeros_like(params), {"params": {"dense": {"w": grad}}})
+    assert clopt.grad_norm(totals, 1) == clopt.grad_norm(Foreign([30.0])) == 30
+    assert clopt.cross_entropy(weight.reshape(1, 2), Foreign([1])) == pytest.approx(21)
+    assert clopt.l1_loss(weight, Foreign([-21.0, -40.0])) == 1
+    with pytest.raises(ValueError, match=r"two tensors are named 'a\.b'"):
+        clopt.SGD({"a.b": weight, "a": {"b": weight}})
+    with pytest.raises(TypeError, match="is a Foreign"):
+        clopt.SGD([grad])
