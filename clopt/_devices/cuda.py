@@ -155,6 +155,9 @@ class CudaStream(Device):
         self._done = done
         return done
 
+    def has_ended(self, event: Event) -> bool:
+        return not cu.cuEventQuery(event.handle)[0]
+
     def check(self) -> None:
         if self._failure:
             raise DeviceError(

@@ -89,6 +89,9 @@ class Device(ABC):
         """Start the commands that gave these, and check. The event follows all of them."""
 
     @abstractmethod
+    def has_ended(self, event: Event) -> bool: ...
+
+    @abstractmethod
     def check(self) -> None:
         """Raise if a command has failed, now and ever after: what it left in memory is unknown."""
 

@@ -122,6 +122,9 @@ class OpenCLDevice(Device):
         self.check()  # Here, while the device is busy, it costs a step no time.
         return outcomes[-1]
 
+    def has_ended(self, event: Event) -> bool:
+        return bool(event.command_execution_status <= _COMPLETE)
+
     def check(self) -> None:
         unchecked = self._unchecked
         with self._checking:

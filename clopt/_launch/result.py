@@ -23,6 +23,9 @@ class Result:
         except IndexError:
             self.buffer = device.empty(_BYTES)
 
+    def is_ready(self) -> bool:
+        return self._device.has_ended(self.written)
+
     def read(self) -> Any:
         if self._value is None:
             value = np.empty(1, self._dtype)

@@ -15,12 +15,12 @@ from clopt._ops import elementwise
 from clopt._ops.elementwise import Sum, SumKind, Variable, users
 from clopt._tensors.view import View
 
-VERDICT_BYTES = 48
+VERDICT_BYTES = 56
 
 
 def verdict_dtype(arithmetic: DType) -> DType:
     floats = [(name, arithmetic) for name in ("norm", "unit", "rescale", "factor")]
-    return np.dtype([("skipped", np.int64), ("skips", np.int64), *floats])
+    return np.dtype([*((name, np.int64) for name in ("skipped", "skips", "in_a_row")), *floats])
 
 
 def norm_in(verdict: Any) -> float:

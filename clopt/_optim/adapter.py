@@ -20,6 +20,7 @@ from clopt._params.groups import (
     GLOBAL,
     STORAGE,
     as_groups,
+    checked_option,
     defaults_of,
     named_tensors,
     refuse_unknown,
@@ -41,6 +42,7 @@ __all__ = [
     "StateArray",
     "SumAcross",
     "as_groups",
+    "checked_option",
     "defaults_of",
     "named_tensors",
     "refuse_unknown",
@@ -62,6 +64,13 @@ class Adapter(Framework):
     @property
     def takes_norm(self) -> bool:
         return self.core._stepper.clipping.active
+
+    @property
+    def max_norm(self) -> float | None:
+        return Optimizer._max_norm(self.core)
+
+    def set_max_norm(self, limit: float | None) -> None:
+        Optimizer._set_max_norm(self.core, limit)
 
     @property
     def overrides_step(self) -> bool:

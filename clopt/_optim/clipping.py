@@ -38,6 +38,10 @@ class StepResult:
         return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm})"
 
 
+def checked_max_norm(value: object) -> float | None:
+    return None if value is None else _checks.number("max_grad_norm", value, _checks.LIMIT)
+
+
 class Clipping:
     def __init__(
         self,
@@ -47,22 +51,33 @@ class Clipping:
         skip_nonfinite: bool | None,
     ) -> None:
         self.scaler = checked_scaler(scaler)
-        self.arguments: dict[str, Any] = {"max_norm": math.inf}
-        if max_grad_norm is not None:
-            limit = _checks.number("max_grad_norm", max_grad_norm, _checks.LIMIT)
-            self.arguments["max_norm"] = limit
-        needed = max_grad_norm is not None or scaler is not None
-        self.skips = (
-            needed if skip_nonfinite is None else _checks.flag("skip_nonfinite", skip_nonfinite)
+        self._skips = (
+            None if skip_nonfinite is None else _checks.flag("skip_nonfinite", skip_nonfinite)
         )
-        self.active = needed or self.skips
+        self.max_norm = checked_max_norm(max_grad_norm)
+        self._scaling: dict[str, Any] = {}
         self.verdict = View((device.zeros(norm.VERDICT_BYTES),))
         self.bindings: tuple[Bindings, ...] = ()
         if scaler is not None:
             scaler._require_free()
             buffer, _, bindings = scaler._place(device)
-            self.arguments |= {"scaler": buffer, **scaler._settings}
+            self._scaling = {"scaler": buffer, **scaler._settings}
             self.bindings = (bindings,)
+
+    @property
+    def skips(self) -> bool:
+        return self._scales if self._skips is None else self._skips
+
+    @property
+    def active(self) -> bool:
+        return self._scales or bool(self._skips)
+
+    @property
+    def _scales(self) -> bool:
+        return self.max_norm is not None or self.scaler is not None
+
+    def arguments(self, grad_scale: float) -> dict[str, Any]:
+        return {"max_norm": self.max_norm or math.inf, "grad_scale": grad_scale, **self._scaling}
 
     def add(
         self, plan: Plan, grads: Iterable[View], arithmetic: DType, sum_across: SumAcross | None

@@ -15,7 +15,7 @@ from clopt._change import Change
 from clopt._checkpoint import file, load, matching, save
 from clopt._devices.arrays import device_for
 from clopt._devices.driver import guard
-from clopt._optim.clipping import Clipping, StepResult
+from clopt._optim.clipping import Clipping, StepResult, checked_max_norm
 from clopt._optim.ema import averages
 from clopt._optim.step import Stepper
 from clopt._params.framework import Framework
@@ -32,6 +32,7 @@ from clopt._params.groups import (
 from clopt._params.params import Params
 from clopt._params.progress import Progress
 from clopt._rules.declare import Declaration, Hyper, State
+from clopt._setting import Setting
 from clopt._tensors.tensor import AnyArray
 
 Rate = float | Callable[[int], float]
@@ -147,6 +148,16 @@ class Optimizer:
         lr = checked_option(self._declaration, "lr", lr)
         with self._lock:
             Change(partial(group.update, lr=lr) for group in self.param_groups).make()
+
+    def _max_norm(self) -> float | None:
+        """The limit of the gradients' global norm, or None. A new one holds from the next step."""
+        return self._stepper.clipping.max_norm
+
+    def _set_max_norm(self, limit: float | None) -> None:
+        with self._lock:
+            self._stepper.set_max_norm(checked_max_norm(limit))
+
+    max_grad_norm = Setting(_max_norm, _set_max_norm)
 
     @property
     def steps(self) -> int:

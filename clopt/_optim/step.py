@@ -25,6 +25,7 @@ from clopt._ops.norm import verdict_dtype
 from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
 from clopt._optim.numbers import Numbers
+from clopt._optim.stall import Stall
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._programs.source import Source
@@ -53,6 +54,7 @@ class Stepper:
         self.clipping, self._params, self._require_grads = clipping, params, require_grads
         self._version = -1
         self.graphs: Graphs | None = None
+        self._stall = Stall()
 
     def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         params, progress = self._params, self._params.progress
@@ -75,10 +77,17 @@ class Stepper:
         self._numbers.update(params, 1.0 if self.clipping.active else grad_scale)
         verdict = runs[0].result
         result = StepResult(verdict) if verdict else _NO_RESULT
-        count = progress.count[0] + 1, verdict if self.clipping.skips else None
+        count = progress.count[0] + 1, verdict if self.clipping.skips else progress.count[1]
         actions.append(partial(setattr, progress, "count", count))
         params.commit(actions, self._notice(grads, result), runs[0].started)
+        if verdict and not self.graphs:  # With a graph, to read any result is to wait.
+            self._stall.note(verdict)
         return result
+
+    def set_max_norm(self, max_norm: float | None) -> None:
+        if (max_norm is None) != (self.clipping.max_norm is None):
+            self._version = -1  # Plans have other passes.
+        self.clipping.max_norm = max_norm
 
     def _capture(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         """The graph gets a plan, addresses and numbers that no other step will rewrite."""
@@ -167,7 +176,7 @@ class Stepper:
             found = self._plans.find_by_address(parts, grads, gather, fill)
         else:
             found = self._plans.find(parts, grads, gather, fill, trusted)
-        arguments = self.clipping.arguments | {"grad_scale": grad_scale}
+        arguments = self.clipping.arguments(grad_scale)
         return Run(*found, arguments, self._weights, *self.clipping.bindings)
 
     def _gather(self, grads: Sequence[Any] | Addresses, parts: _Parts, bindings: Bindings) -> None:

@@ -13,6 +13,7 @@ from clopt._devices.driver import guard
 from clopt._optim.adapter import as_groups, named_tensors, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
+from clopt._setting import Setting
 from clopt._tinygrad import internals
 from clopt._tinygrad.adapter import TinygradAdapter
 from clopt._tinygrad.internals import Handle, Stub
@@ -197,6 +198,14 @@ class TinygradOptimizer(optim.Optimizer):
         with guard:
             state = self._adapter.state_tensors()
         return {"params": self.params, "buffers": self.buffers, **rate, **state}
+
+    def _max_norm(self) -> float | None:
+        return self._adapter.max_norm
+
+    def _set_max_norm(self, limit: float | None) -> None:
+        self._adapter.set_max_norm(limit)
+
+    max_grad_norm = Setting(_max_norm, _set_max_norm)
 
     @property
     def steps(self) -> int:

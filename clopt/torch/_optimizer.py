@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_map_only
 from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
-from clopt._optim.adapter import GLOBAL, defaults_of, refuse_unknown, saved_rate
+from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
+from clopt._setting import Setting
 from clopt._tensors.tensor import dotted
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
@@ -173,6 +174,32 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._mind_graphs()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def _rate(self) -> float:
+        """The first group's next rate. Setting it, to a number or a schedule, sets every group."""
+        lr = self.param_groups[0]["lr"]
+        return float(lr(self.steps) if callable(lr) else lr)
+
+    def _set_rate(self, lr: Any) -> None:
+        checked_option(self._kind._declaration, "lr", lr)
+        for group in self.param_groups:
+            if isinstance(group["lr"], torch.Tensor) and not callable(lr):
+                group["lr"].fill_(float(lr))  # A graph may be reading this very tensor.
+            else:
+                group["lr"] = lr
+
+    def _max_norm(self) -> float | None:
+        """The limit of the gradients' global norm, or None. A new one holds from the next step."""
+        return self._saving_adapter().max_norm
+
+    def _set_max_norm(self, limit: float | None) -> None:
+        with torch.no_grad(), guard:
+            self._current().set_max_norm(limit)
+        for each in (self._settings, *self.param_groups):
+            if "max_grad_norm" in each:
+                each["max_grad_norm"] = limit
+
+    lr, max_grad_norm = Setting(_rate, _set_rate), Setting(_max_norm, _set_max_norm)
 
     @property
     def steps(self) -> int:

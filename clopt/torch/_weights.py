@@ -203,8 +203,12 @@ class Weights(Adapter, ABC):
             raise
         self._trained |= {k: (views.facts(w), w.untyped_storage()) for k, w in weights.items()}
 
-    def _find_ranks(self) -> None:
-        if self.takes_norm:
+    def set_max_norm(self, limit: float | None) -> None:
+        self._find_ranks(needed=limit is not None)
+        super().set_max_norm(limit)
+
+    def _find_ranks(self, needed: bool = False) -> None:
+        if needed or self.takes_norm:
             trained = [self.tensors[index] for index in self._trained]
             self.sum_across = sharding.sum_across(trained, self._optimizer._zero, self._ranks)
 

@@ -357,6 +357,29 @@ def test_a_forked_child_can_read_the_state():
     assert child.exitcode == 4
 
 
+def test_the_rate_and_the_limit_take_hold_unless_a_subclass_has_those_names():
+    class Noting(clopt.torch.SGD):
+        def __init__(self, params, lr):
+            self.max_grad_norm = "mine"
+            super().__init__(params, lr)
+            self.lr = lr
+
+    def step(kind, **settings):
+        a, b = params = [torch.zeros(1), torch.zeros(1)]
+        optimizer = kind([{"params": [a]}, {"params": [b], "lr": torch.tensor(2.0)}], 1.0)
+        for name, value in settings.items():
+            setattr(optimizer, name, value)
+        a.grad, b.grad = torch.tensor([3.0]), torch.tensor([4.0])
+        optimizer.step()
+        return [-p.item() for p in params], optimizer
+
+    moved, optimizer = step(clopt.torch.SGD, lr=10, max_grad_norm=1)
+    assert (moved, optimizer.lr) == (pytest.approx([6, 8], rel=1e-5), 10)
+    assert copy.deepcopy(optimizer).max_grad_norm == 1
+    moved, optimizer = step(Noting)
+    assert (moved, optimizer.lr, optimizer.max_grad_norm) == ([3, 8], 1, "mine")
+
+
 def test_hooks_and_the_profiler_see_a_step():
     (_, optimizer), _ = pair()
     calls = []

@@ -1,5 +1,7 @@
 """Clipping, loss scaling and skipping inside the step."""
 
+import warnings
+
 import numpy as np
 import pytest
 import table
@@ -136,3 +138,28 @@ def test_a_gradient_that_overflows_as_it_is_scaled_is_skipped():
     optimizer = clopt.Adam([p := device([1, 1])], skip_nonfinite=True)
     assert optimizer.step([device([1e38, 1])], grad_scale=10).skipped
     assert host(p).tolist() == [1, 1]
+
+
+def test_the_limit_can_be_set_and_taken_away():
+    optimizer, moved = clopt.SGD([p := np.zeros(1, np.float32)], 1.0), []
+    for limit, grad in ((None, 8), (2, 8), (4, 8), (4, np.inf), (None, 8)):
+        optimizer.max_grad_norm, p[0] = limit, 0
+        optimizer.step([np.full(1, grad, np.float32)])
+        moved.append(-p[0])
+    assert (moved, optimizer.steps) == (pytest.approx([8, 2, 4, 0, 8]), 4)
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        optimizer.max_grad_norm = 0
+    assert optimizer.max_grad_norm is None
+
+
+@pytest.mark.parametrize("place", [list, clopt.to_device])
+def test_fifty_skipped_steps_in_a_row_warn_once(place):
+    optimizer = clopt.SGD(place([np.zeros(1, np.float32)]), 1.0, max_grad_norm=1)
+    good, bad = (place([np.full(1, value, np.float32)]) for value in (1, np.nan))
+    history, warned = [*[bad] * 49, good, *[bad] * 49, good, *[bad] * 170, good, *[bad] * 99], []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step, grads in enumerate(history, 1):
+            assert optimizer.step(grads).skipped == (grads is bad)
+            warned += [step] * (len(caught) - len(warned))
+    assert warned == pytest.approx([150, 321], abs=place is not list)
+    assert (caught[0].category, caught[0].filename) == (RuntimeWarning, __file__)
