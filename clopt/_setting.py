@@ -11,9 +11,12 @@ class Setting(Generic[Value]):
     """A property, unless the object's own constructor assigns to it: then it is a plain attribute.
 
     `self.lr = lr` there only notes an argument, and must not overwrite every group's rate.
+    Without `write`, any assignment does the same.
     """
 
-    def __init__(self, read: Callable[[Any], Value], write: Callable[[Any, Any], None]) -> None:
+    def __init__(
+        self, read: Callable[[Any], Value], write: Callable[[Any, Any], None] | None = None
+    ) -> None:
         self._read, self._write, self.__doc__ = read, write, read.__doc__
 
     def __set_name__(self, _: type, name: str) -> None:
@@ -28,7 +31,7 @@ class Setting(Generic[Value]):
     def __set__(self, owner: Any, value: Any) -> None:
         caller = sys._getframe(1)
         noting = caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is owner
-        if noting or self._name in owner.__dict__:
+        if noting or self._write is None or self._name in owner.__dict__:
             owner.__dict__[self._name] = value
         else:
             self._write(owner, value)

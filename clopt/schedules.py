@@ -15,19 +15,30 @@ __all__ = ["cosine", "linear", "step_decay", "warmup"]
 _Schedule = _Callable[[int], float]
 
 
+class _Curve(_partial[float]):
+    def _refuse(self, *_: object) -> float:
+        raise TypeError(
+            "this rate is a clopt schedule, which a framework's scheduler cannot work on; "
+            "use one or the other"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __float__ = _refuse
+
+
 def linear(start: float, steps: int, end: float = 0) -> _Schedule:
     """A straight line from `start` at step 0 to `end` at step `steps`, and `end` thereafter."""
-    return _partial(_linear, _rate("start", start), _steps("steps", steps), _rate("end", end))
+    return _Curve(_linear, _rate("start", start), _steps("steps", steps), _rate("end", end))
 
 
 def cosine(start: float, steps: int, end: float = 0) -> _Schedule:
     """Half a cosine from `start` at step 0 to `end` at step `steps`, and `end` thereafter."""
-    return _partial(_cosine, _rate("start", start), _steps("steps", steps), _rate("end", end))
+    return _Curve(_cosine, _rate("start", start), _steps("steps", steps), _rate("end", end))
 
 
 def step_decay(start: float, every: int, gamma: float = 0.1) -> _Schedule:
     """`start`, multiplied by `gamma` after each `every` steps."""
-    return _partial(_decay, _rate("start", start), _steps("every", every), _rate("gamma", gamma))
+    return _Curve(_decay, _rate("start", start), _steps("every", every), _rate("gamma", gamma))
 
 
 def warmup(then: float | _Schedule, steps: int) -> _Schedule:
@@ -37,7 +48,7 @@ def warmup(then: float | _Schedule, steps: int) -> _Schedule:
     """
     if not callable(then):
         then = linear(_rate("then", then), 1, then)
-    return _partial(_warmup, then, _checks.integer("steps", steps))
+    return _Curve(_warmup, then, _checks.integer("steps", steps))
 
 
 def _rate(name: str, value: float) -> float:

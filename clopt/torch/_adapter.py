@@ -14,8 +14,9 @@ from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
 from clopt.torch._header import HEADER, VisibleHeader
+from clopt.torch._options import plain
 from clopt.torch._state import VisibleState
-from clopt.torch._weights import Weights, plain
+from clopt.torch._weights import Weights
 
 
 class _Stepped(NamedTuple):

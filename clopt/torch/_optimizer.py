@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
+from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
@@ -27,25 +29,36 @@ from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
+from clopt.torch._options import SWITCHES, named, native, plain
 from clopt.torch._weights import all_params, label_of, names_of, trained_among
+
+
+class StateDictError(CheckpointError, ValueError):
+    """torch raises ValueError for a state dict that does not fit."""
 
 
 class TorchOptimizer(torch.optim.Optimizer):
     _kind: ClassVar[type[Optimizer]]
-    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf`.
+    #: What the last step found: `.skipped` and `.grad_norm`.
+    last_step: StepResult | None
 
     def __init__(
-        self, params: Any, lr: Any = DEFAULT, *, offload: bool = False, **options: Any
+        self,
+        params: Any,
+        lr: Any = DEFAULT,
+        *positional: Any,
+        offload: bool = False,
+        **options: Any,
     ) -> None:
-        for name in ("foreach", "fused"):
-            options.pop(name, None)
+        options = named(self._kind, positional, options)
+        switches = {name: options.pop(name, default) for name, default in SWITCHES.items()}
+        if switches["differentiable"]:
+            raise ValueError("differentiable=True is not supported: autograd cannot see a step")
         own = {
             "offload": _checks.flag("offload", offload),
-            "capturable": bool(options.pop("capturable", False)),
+            "capturable": bool(switches["capturable"]),
             "process_group": sharding.ranks_of(options.pop("process_group", None)),
         }
-        if options.pop("differentiable", False):
-            raise ValueError("differentiable=True is not supported: autograd cannot see a step")
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
         options |= {} if lr is DEFAULT else {"lr": lr}
@@ -56,11 +69,34 @@ class TorchOptimizer(torch.optim.Optimizer):
             self._zero = zero.process_group
             zero.register_state_dict_pre_hook(self._pass_header_on)
         super().__init__(
-            dotted(params).items() if isinstance(params, Mapping) else params, defaults | options
+            dotted(params).items() if isinstance(params, Mapping) else params,
+            {name: native(value) for name, value in (defaults | switches | options).items()},
         )
+        if self._awaits_weights():
+            for group in self.param_groups:
+                for name in defaults:
+                    checked_option(self._kind._declaration, name, plain(group[name], name))
+            return
         with torch.no_grad(), guard:
             (adapter := self._current()).follow_options()
             adapter.check_options()
+
+    def _awaits_weights(self) -> bool:
+        """Lazy and meta weights may be filled in until the first step."""
+        params = () if self._adapter else all_params(self.param_groups)
+        return any(torch.nn.parameter.is_lazy(param) or param.is_meta for param in params)
+
+    def _unscales_itself(self) -> bool:
+        """Whether GradScaler is to leave unscaling and skipping to the step.
+
+        It must for float16 gradients. Otherwise that would make Lightning refuse to clip, and
+        hide skipped steps from accelerate.
+        """
+        if isinstance(sys._getframe(2).f_locals.get("self"), torch.amp.GradScaler):
+            self.last_step = StepResult(None, skipped=True)  # unless it goes on to call `step`
+        return any(param.dtype == torch.float16 for param in all_params(self.param_groups))
+
+    _step_supports_amp_scaling = Setting(_unscales_itself)
 
     @property
     def state(self) -> Any:
@@ -84,8 +120,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._adapter: TorchAdapter | None = None
         self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
         self._zero = None
-        #: What the last step found: `.skipped` and `.grad_norm`.
-        self.last_step: StepResult | None = None
+        self.last_step = None
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,18 +145,35 @@ class TorchOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        # torch.compile is to run the step as it is, and cannot see into it.
+        (self._untraced_step if torch.compiler.is_compiling() else self._take_step)()
+        return loss
+
+    def _take_step(self) -> None:
         if float(getattr(self, "found_inf", None) or 0):
             self.last_step = StepResult(None, skipped=True)
-            return loss
+            return
         scale = getattr(self, "grad_scale", None)
         with torch.no_grad(), guard:
             self._current().step(1.0 if scale is None else 1 / float(scale))
         self._mind_graphs()
-        return loss
+
+    _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the live scale of the `scaler`, if there is one. It does not wait."""
+        if (scaler := self._settings["scaler"]) is None:
+            return loss
+        self._saving_adapter()  # That puts the scale where the weights are.
+        on_device = getattr(scaler.array, "tensor", None)
+        scale = scaler.scale if on_device is None else on_device.to(loss.device, copy=True)
+        scaled: torch.Tensor = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+        return scaled
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_global(param_group)
         super().add_param_group(param_group)
+        param_group.update({k: native(v) for k, v in param_group.items() if k in self.defaults})
         param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
         if self._adapter:
             try:
@@ -134,6 +186,8 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
+        if self._awaits_weights():
+            return super().state_dict()
         with torch.no_grad(), guard:
             adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()
@@ -158,6 +212,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         saved["param_groups"][0][HEADER] = json.dumps(header | {"most_steps": most})
         for group in saved["param_groups"]:
             group.pop("scaler", None)
+            group.update({name: native(value) for name, value in group.items()})
             group["lr"] = saved_rate(group["lr"], header["steps"])
         return saved | {"state": state}
 
@@ -169,8 +224,11 @@ class TorchOptimizer(torch.optim.Optimizer):
         state_dict = copy.copy(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        with torch.no_grad(), guard:
-            self._current(state=False).load_state_dict(state_dict)
+        try:
+            with torch.no_grad(), guard:
+                self._current(state=False).load_state_dict(state_dict)
+        except CheckpointError as error:
+            raise StateDictError(*error.args) from error.__cause__
         self._mind_graphs()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -280,8 +338,12 @@ class TorchOptimizer(torch.optim.Optimizer):
         trained = trained_among(params, self.state) or range(len(params))
         device = views.local(params[trained[0]]).device if params else torch.device("cpu")
         label = label_of(names_of(self.param_groups), trained[0]) if params else ""
-        if device.type == "meta":
-            raise ValueError(f"{label} is on meta, which has no memory to step or to offload=True")
+        for index in trained:
+            if torch.nn.parameter.is_lazy(params[index]) or params[index].is_meta:
+                raise ValueError(
+                    f"{label_of(names_of(self.param_groups), index)} is lazy or on meta, and has "
+                    "no values yet; run its module once, or load them"
+                )
         del options["capturable"]
         kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else OnStream
         try:

@@ -16,6 +16,7 @@ from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._gradients import Gradients
+from clopt.torch._options import PLAIN, plain
 
 Groups = Sequence[dict[str, Any]]
 
@@ -39,18 +40,6 @@ def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> l
     return [
         k for k, p in enumerate(params) if p.requires_grad or p.grad is not None or state.get(p)
     ]
-
-
-_PLAIN = {float, bool, int, str, type(None)}
-
-
-def plain(value: Any) -> Any:
-    """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
-    if isinstance(value, list | tuple):
-        return tuple([each if type(each) in _PLAIN else plain(each) for each in value])
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    return value.item() if isinstance(value, torch.Tensor) else value
 
 
 class Weights(Adapter, ABC):
@@ -220,7 +209,7 @@ class Weights(Adapter, ABC):
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: value if type(value := group[name]) in _PLAIN else plain(value)
+            name: value if type(value := group[name]) in PLAIN else plain(value, name)
             for name in self._option_names
         }
 

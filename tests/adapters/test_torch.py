@@ -134,6 +134,15 @@ def test_a_skipped_step(offload):
     assert len(optimizer.state) == 4
 
 
+@pytest.mark.parametrize("scaler", [None, 8])
+def test_scale_loss(scaler):
+    p = torch.zeros((), requires_grad=True)
+    optimizer = clopt.torch.SGD([p], 1.0, scaler=scaler and clopt.LossScaler(scaler))
+    optimizer.scale_loss(3 * p).backward()
+    optimizer.step()
+    assert (p.item(), p.grad.item()) == (-3, 3 * (scaler or 1))
+
+
 def test_grad_scaler_and_closures():
     results = []
     for model, optimizer in pair("SGD", momentum=0.9):
@@ -278,8 +287,8 @@ def test_what_is_refused():
         clopt.torch.SGD(embedding.named_parameters()).step()
     with pytest.raises(TypeError, match="complex"):
         clopt.torch.SGD([torch.zeros(2, dtype=torch.complex64)])
-    with pytest.raises(ValueError, match="offload=True"):
-        clopt.torch.SGD([torch.zeros(2, device="meta")])
+    with pytest.raises(ValueError, match=r"params\[0\] is lazy or on meta"):
+        clopt.torch.SGD([torch.zeros(2, device="meta")]).step()
     with pytest.raises(ValueError, match="overlap"):
         clopt.torch.SGD([x := torch.zeros(4), x[2:]], offload=True)
     with pytest.raises(ValueError, match="differentiable"):

@@ -94,6 +94,22 @@ def test_a_steady_run_never_waits_and_follows_torch(stream, tensor_rate):
     assert optimizer.steps == 11
 
 
+def test_scale_loss_follows_the_scale_without_a_wait(stream):
+    scaler = clopt.LossScaler(4, growth_interval=1)
+    params, optimizer = make(stream, clopt.torch.SGD, torch.float16, lr=1.0, scaler=scaler)
+
+    def iteration():
+        optimizer.zero_grad()
+        optimizer.scale_loss(params[2] * 2).backward()
+        optimizer.step()
+
+    iteration()
+    with stream.busy():
+        iteration()
+        iteration()
+    assert (params[2].item(), params[2].grad.item(), scaler.scale) == (1 - 6, 32, 32)
+
+
 def test_the_header_is_exact_once_the_state_is_read(stream):
     params, optimizer = go(*make(stream, scaler=clopt.LossScaler(8), seed=3), range(5))
     early_groups = [dict(group) for group in optimizer.param_groups]

@@ -1,0 +1,57 @@
+"""Options as torch's optimizers take and keep them."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from clopt._optim.optimizer import Optimizer
+
+# They choose among torch's implementations. Programs pass them, and read them from the groups.
+SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+PLAIN = {float, bool, int, str, type(None)}
+
+
+def positional_names(kind: type[Optimizer]) -> list[str]:
+    """What torch's optimizer of that name takes by position, after `params` and `lr`."""
+    theirs = getattr(torch.optim, kind._declaration.name, None)
+    if theirs is None or not kind.__module__.startswith("clopt."):
+        return []
+    parameters = inspect.signature(theirs).parameters.values()
+    return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][2:]
+
+
+def named(kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    names = positional_names(kind) if values else []
+    if len(values) > len(names):
+        takes = ", ".join(["params", "lr", *names])
+        raise TypeError(f"{kind.__name__} takes only {takes} by position; name the others")
+    given = dict(zip(names, values, strict=False))
+    if twice := given.keys() & keywords.keys():
+        raise TypeError(f"{kind.__name__} got two values for {twice.pop()!r}")
+    return given | keywords
+
+
+def native(value: Any) -> Any:
+    """In Python's own types, which `torch.load` opens. Tensors, lists and schedules stay so."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (list if type(value) is list else tuple)(map(native, value))
+    return value
+
+
+def plain(value: Any, name: str = "lr") -> Any:
+    """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
+    if isinstance(value, list | tuple):
+        return tuple([each if type(each) in PLAIN else plain(each, name) for each in value])
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, torch.Tensor) and value.numel() != 1:
+        raise ValueError(f"a tensor for {name} must have one element, not {value.numel()}")
+    return value.item() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,161 @@
+"""Programs that work with torch's own optimizers, with the one line changed."""
+
+import collections
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import clopt
+import clopt.torch
+
+
+def both(program):
+    """Run it with each module of optimizers, and require the same of both."""
+    results = []
+    for module in (clopt.torch, torch.optim):
+        torch.manual_seed(0)
+        results.append(program(module))
+    torch.testing.assert_close(*results)
+    return results[0]
+
+
+def train(model, optimizer, steps=3):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(5, 4)).square().mean().backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("SGD", (0.1, 0.9, 0, 0.1, True)),
+        ("Adam", (0.1, (0.5, 0.9), 0.1, 0.2, True)),
+        ("AdamW", (0.1, (0.5, 0.9), 0.1, 0.2)),
+        ("RMSprop", (0.1, 0.5, 0.1, 0.2, 0.3, True, False, False, True)),
+        ("Adagrad", (0.1, 0.5, 0.1, 0.2, 0.3)),
+        ("Adadelta", (0.1, 0.5, 0.1, 0.2)),
+        ("Adamax", (0.1, (0.5, 0.9), 0.1, 0.2)),
+        ("NAdam", (0.1, (0.5, 0.9), 0.1, 0.2, 0.3, True)),
+        ("RAdam", (0.1, (0.5, 0.9), 0.1, 0.2, True)),
+        ("Rprop", (0.1, (0.3, 1.5), (0.05, 0.12))),
+        ("ASGD", (0.1, 0.5, 0.6, 1, 0.2)),
+        ("Adafactor", (0.1, -0.5, (0.01, 0.1), 2.0, 0.2)),
+    ],
+)
+def test_positional_arguments(name, arguments):
+    both(
+        lambda m: train(model := nn.Linear(4, 3), getattr(m, name)(model.parameters(), *arguments))
+    )
+
+
+def test_positional_arguments_that_do_not_fit():
+    with pytest.raises(TypeError, match="two values for 'momentum'"):
+        clopt.torch.SGD([torch.ones(1)], 0.1, 0.9, momentum=0.9)
+    with pytest.raises(TypeError, match="only params, lr by position"):
+        clopt.torch.Lion([torch.ones(1)], 0.1, (0.9, 0.99))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_torch_compile(whole):
+    def program(module):
+        torch.compiler.reset()
+        model = nn.Linear(4, 3)
+        optimizer = module.AdamW(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def iteration(x, step=optimizer.step):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            step()
+
+        if whole:
+            run = torch.compile(iteration, backend="eager")
+        else:
+            compiled = torch.compile(lambda: optimizer.step(), backend="eager")
+            run = lambda x: iteration(x, compiled)  # noqa: E731
+        for _ in range(4):
+            run(torch.randn(5, 4))
+            scheduler.step()
+        return list(model.parameters()), [entry["exp_avg"] for entry in optimizer.state.values()]
+
+    both(program)
+
+
+def test_lazy_and_meta_weights_that_are_filled_in():
+    def program(module):
+        with torch.device("meta"):
+            last = nn.Linear(3, 2, bias=False)
+        model = nn.Sequential(nn.LazyLinear(3), last)
+        optimizer = module.AdamW(model.parameters(), 0.1)
+        assert optimizer.state_dict()["state"] == {}
+        torch.utils.swap_tensors(last.weight, nn.Parameter(torch.randn(2, 3)))
+        return train(model, optimizer)
+
+    both(program)
+    with pytest.raises(ValueError, match="betas"):
+        clopt.torch.AdamW(nn.LazyLinear(3).parameters(), betas=(2, 0.9))
+
+
+def test_options_of_a_users_own_types():
+    options = {"betas": collections.UserList([np.float32(0.5), 0.9]), "eps": np.float64(0.1)}
+    model = nn.Linear(4, 3)
+    groups = [{"params": model.weight, "weight_decay": np.int64(0)}, {"params": model.bias}]
+    optimizer = clopt.torch.AdamW(groups, **options, state_dtype=np.int8, fused=True)
+    optimizer.param_groups[1]["lr"] = np.cos(0.5)
+    train(model, optimizer)
+    assert optimizer.param_groups[0].items() >= {"betas": (0.5, 0.9), "fused": True}.items()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    optimizer.load_state_dict(torch.load(file))
+    with pytest.raises(ValueError, match="groups"):
+        clopt.torch.AdamW(model.parameters()).load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match="lr must have one element"):
+        clopt.torch.AdamW(model.parameters(), torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["CosineAnnealingLR", "ExponentialLR", "LinearLR"])
+def test_a_clopt_schedule_under_a_torch_scheduler(name):
+    model = nn.Linear(4, 3)
+    optimizer = clopt.torch.SGD(model.parameters(), clopt.schedules.cosine(0.1, 9))
+    with pytest.raises(TypeError, match="use one or the other"):
+        scheduler = getattr(torch.optim.lr_scheduler, name)(optimizer, 1)
+        train(model, optimizer)
+        scheduler.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_grad_scaler(dtype):
+    optimizer = clopt.torch.SGD([p := torch.zeros(1, dtype=dtype, requires_grad=True)], 1.0)
+    scaler, skipped = torch.amp.GradScaler("cpu", 8), []
+    for slope in (1, torch.inf, 2):
+        optimizer.zero_grad()
+        scaler.scale(p.float().sum() * slope).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        skipped.append(optimizer.last_step.skipped)
+    assert (skipped, p.item()) == ([False, True, False], -3)
+    assert p.grad == (2 if dtype == torch.float32 else 8)
+
+
+def test_accelerate_sees_a_skipped_step():
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    Accelerator(cpu=True)
+
+    def program(module):
+        scaler, p, skipped = torch.amp.GradScaler("cpu"), torch.zeros(1, requires_grad=True), []
+        optimizer = AcceleratedOptimizer(module.AdamW([p]), scaler=scaler)
+        for slope in (torch.inf, 1):
+            optimizer.zero_grad()
+            scaler.scale(p.sum() * slope).backward()
+            optimizer.step()
+            skipped.append(optimizer.step_was_skipped)
+        return skipped, p, p.grad
+
+    assert both(program)[0] == [True, False]
