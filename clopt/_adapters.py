@@ -49,6 +49,7 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
         return method
 
     added = [name for name in set(dir(kind)) - set(dir(Optimizer)) if not name.startswith("_")]
+    added += ["averaged"] * (kind.averaged is not Optimizer.averaged)  # A user's own comes first.
     namespace = {
         "__doc__": kind.__doc__,
         "__module__": module,

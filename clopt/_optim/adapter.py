@@ -2,7 +2,8 @@
 
 import json
 import weakref
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,20 @@ class Adapter(Framework):
     @property
     def overrides_step(self) -> bool:
         return type(self.core).step is not Optimizer.step
+
+    @property
+    def holds_average(self) -> bool:
+        return self._params.aside is not None
+
+    @contextmanager
+    def averaged(self, call: Callable[..., object]) -> Iterator[None]:
+        """`call` runs a method of the core, with all that the framework does around one."""
+        self._params.require_own_weights()
+        try:
+            call("_swap_average", True)
+            yield
+        finally:
+            call("_swap_average", False)
 
     def step_by_address(self, grads: Addresses, grad_scale: float) -> None:
         with self.core._lock:

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,8 +16,8 @@ from clopt._change import Change
 from clopt._checkpoint import file, load, matching, save
 from clopt._devices.arrays import device_for
 from clopt._devices.driver import guard
+from clopt._optim import ema
 from clopt._optim.clipping import Clipping, StepResult, checked_max_norm
-from clopt._optim.ema import averages
 from clopt._optim.step import Stepper
 from clopt._params.framework import Framework
 from clopt._params.groups import (
@@ -179,8 +180,22 @@ class Optimizer:
         """A copy of the weights' running average: a dict if they have names, else a list."""
         with guard, self._lock:
             self._params.refresh()
-            names, copies = self._params.names, averages(self._params)
+            names, copies = self._params.names, ema.averages(self._params)
             return dict(zip(names, copies, strict=True)) if names else copies
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the weights hold their running average. On leaving they get every bit back."""
+        self._params.require_own_weights()
+        try:
+            self._swap_average(True)
+            yield
+        finally:
+            self._swap_average(False)
+
+    def _swap_average(self, inward: bool) -> None:
+        with guard, self._lock:
+            (ema.swap_in if inward else ema.swap_out)(self._params)
 
     @property
     def state_nbytes(self) -> int:

@@ -59,6 +59,7 @@ class Stepper:
     def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         params, progress = self._params, self._params.progress
         self._catch_up()
+        params.require_own_weights()
         if not progress.training:
             raise Error("the weights are in their form for evaluation; call train() first")
         grads = grads if isinstance(grads, Addresses) else params.in_order(grads)
@@ -117,6 +118,7 @@ class Stepper:
         self._catch_up()
         if params.progress.training == training:
             return
+        params.require_own_weights()
         params.device.refuse_capture()
         structure = params.groups[0].structure._replace(averages=False)
 

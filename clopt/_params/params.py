@@ -38,6 +38,7 @@ class Params:
         self.live: list[dict[str, Any]] = []  # the groups as users see and edit them
         self.occupied = Occupied()
         self.version = 0  # Plans made for an earlier one are void.
+        self.aside: dict[int, Any] | None = None  # weights' own values, while they hold averages
         self._indices: dict[str, int] = {}  # of the weights that came with a name
         self._watched: tuple[int, list[Any], Fingerprint] = (-1, [], Fingerprint([], False))
         self._change, self._torn = Change(), False
@@ -65,6 +66,10 @@ class Params:
                 "a step or a load failed halfway, so the weights and state do not belong "
                 "together; load both from a checkpoint"
             )
+
+    def require_own_weights(self) -> None:
+        if self.aside is not None:
+            raise Error("the weights hold their average; leave `with optimizer.averaged()` first")
 
     def mend(self) -> None:
         """A checkpoint is taking the place of whatever a failure left."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -229,6 +230,10 @@ class TinygradOptimizer(optim.Optimizer):
         if isinstance(averages, dict):
             return {name: tensor(array) for name, array in averages.items()}
         return list(map(tensor, averages))
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the weights hold their running average. On leaving they get every bit back."""
+        return self._adapter.averaged(self._call)
 
     def state_dict(self, portable: bool = False) -> Any:
         return self._call("state_dict", portable)

@@ -6,7 +6,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
-from clopt._errors import CheckpointError
+from clopt._errors import CheckpointError, Error
 from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown, saved_rate
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
@@ -282,6 +282,10 @@ class TorchOptimizer(torch.optim.Optimizer):
             for p in all_params(self.param_groups)
         ]
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the weights hold their running average. On leaving they get every bit back."""
+        return self._saving_adapter().averaged(self._call)
+
     def __getstate__(self) -> dict[str, Any]:
         if self._adapter:
             self._adapter.require_whole()
@@ -319,6 +323,10 @@ class TorchOptimizer(torch.optim.Optimizer):
                 self._adapter.follow_state()
             return self._adapter
         if self._adapter:
+            if self._adapter.holds_average:
+                raise Error(
+                    "weights were moved or taken out inside averaged(), and keep the average"
+                )
             self._adapter.settle_header()
             if self._settings["scaler"]:
                 self._settings["scaler"]._serve(None)
