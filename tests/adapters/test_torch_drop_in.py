@@ -6,6 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from support import ROOT, python
 from torch import nn
 
 import clopt
@@ -51,6 +52,14 @@ def test_positional_arguments(name, arguments):
     both(
         lambda m: train(model := nn.Linear(4, 3), getattr(m, name)(model.parameters(), *arguments))
     )
+
+
+def test_torchs_own_matrix_of_options_and_errors():
+    pytest.importorskip("expecttest")
+    options, errors = map(
+        int, python(ROOT / "tests" / "adapters" / "torch_matrix.py").stdout.split()
+    )
+    assert min(options, errors) > 80
 
 
 def test_positional_arguments_that_do_not_fit():
