@@ -28,6 +28,7 @@ from clopt._params.groups import (
 )
 from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
 from clopt._params.params import TIED_WEIGHTS
+from clopt._scaler import LossScaler
 from clopt._tensors.tensor import Addresses
 from clopt._tensors.view import View
 
@@ -65,6 +66,10 @@ class Adapter(Framework):
     @property
     def takes_norm(self) -> bool:
         return self.core._stepper.clipping.active
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        return self._params.progress.scaler
 
     @property
     def max_norm(self) -> float | None:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.engine.realize import capturing
+from tinygrad.runtime.autogen import opencl
 from tinygrad.tensor import all_tensors
 from tinygrad.uop.ops import KernelInfo, UOp
 
@@ -95,6 +96,16 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 def array_of(queue: Queue, handle: Handle, shape: Any, dtype: np.dtype[Any]) -> DeviceArray:
     array: DeviceArray = device_of(queue).array(buffer_at(_address(handle)), shape, dtype)
     return array
+
+
+def tensor_over(array: DeviceArray, device: str) -> Tensor:
+    """A float32 number at the start of its buffer, as a tensor whose kernels read it there."""
+    memory: Any = array.base_data
+    opencl.clRetainMemObject(handle := ctypes.cast(memory.int_ptr, opencl.cl_mem))  # It releases.
+    tensor = Tensor.empty(1, dtype=dtypes.float32, device=device).is_param_(False)
+    buffer: Any = tensor.uop.buffer
+    buffer.allocate(handle, external_ptr=memory.int_ptr)
+    return tensor
 
 
 class Stub:

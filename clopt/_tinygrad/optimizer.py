@@ -6,18 +6,19 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 from tinygrad import Device, Tensor
 from tinygrad.nn import optim
 
 from clopt._devices.driver import guard
-from clopt._optim.adapter import as_groups, named_tensors, saved_rate
+from clopt._optim.adapter import as_groups, named_tensors
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
 from clopt._setting import Setting
 from clopt._tinygrad import internals
 from clopt._tinygrad.adapter import TinygradAdapter
 from clopt._tinygrad.internals import Handle, Stub
+from clopt._tinygrad.rate import RateTensor
+from clopt._tinygrad.spellings import translated
 
 
 class TinygradOptimizer(optim.Optimizer):
@@ -25,7 +26,8 @@ class TinygradOptimizer(optim.Optimizer):
 
     _kind: ClassVar[type[Optimizer]]
 
-    def __init__(self, params: Any, lr: Rate = DEFAULT, **options: Any) -> None:
+    def __init__(self, params: Any, lr: Rate = DEFAULT, *positional: Any, **options: Any) -> None:
+        state_device, options = translated(self._kind, positional, options)
         self.params, self.buffers = [], []
         seen: set[int] = set()
         groups = [
@@ -40,6 +42,10 @@ class TinygradOptimizer(optim.Optimizer):
             raise ValueError(
                 f"the tensors are on {', '.join(map(str, devices))}, and must all be on one "
                 "OpenCL device; run with DEV=CL"
+            )
+        if state_device is not None and Device.canonicalize(state_device) != self.device:
+            raise ValueError(
+                f"state is kept beside the weights, on {self.device}; leave out device"
             )
         with guard:
             self._queue = internals.queue_of(self.device)
@@ -57,10 +63,8 @@ class TinygradOptimizer(optim.Optimizer):
         self._adapter = TinygradAdapter(self._queue, self.device)
         self._adapter.create(self._kind, groups, lr, **options)
         self._core, self._stepped = self._adapter.core, self._weights.arrays
-        self._rate = (
-            Tensor([self._core.lr], device=self.device, dtype="float32").contiguous().realize()
-        )
-        self._rate_seen: float | None = None  # until someone holds the tensor, and may assign to it
+        self._rate = RateTensor(self._core, self._queue, self.device)
+        self._scale: Tensor | None = None
         self._stubs: dict[tuple[Any, ...], Stub] = {}
         self.last_step: StepResult | None = None
 
@@ -87,10 +91,10 @@ class TinygradOptimizer(optim.Optimizer):
             return
         # Outside TinyJit the stub is not needed, and scheduling it takes longer than the step.
         present, grads = self._gradients()
-        pending = [t for t in (*grads, self._rate) if not internals.has_buffer(t)]
+        pending = [t for t in (*grads, self._rate.tensor) if not internals.has_buffer(t)]
         if pending or self.buffers:
             Tensor.realize(*pending, *self.buffers)
-        tensors = [*self.params, *grads, self._rate]
+        tensors = [*self.params, *grads, self._rate.tensor]
         self._run(present, tuple(g.dtype for g in grads), list(map(internals.handle_of, tensors)))
 
     def schedule_step(self) -> list[Tensor]:
@@ -98,7 +102,7 @@ class TinygradOptimizer(optim.Optimizer):
         key = (present, tuple(grad.dtype for grad in grads))
         if key not in self._stubs:
             self._stubs[key] = Stub(partial(self._run, *key))
-        read = [*grads, self._rate]
+        read = [*grads, self._rate.tensor]
         for param, after in zip(
             self.params, self._stubs[key].schedule(self.params, read), strict=True
         ):
@@ -142,20 +146,23 @@ class TinygradOptimizer(optim.Optimizer):
             self._adapter.set_weights(dict(enumerate(arrays)))
             self._stepped = arrays
         self._adapter.follow_state()
-        if self._rate_seen is not None:
-            value = float(internals.array_of(self._queue, rate, 1, np.dtype("float32")).get()[0])
-            if value != self._rate_seen:
-                for group, share in zip(self._core.param_groups, self._shares, strict=False):
-                    group["lr"] = value * share
-                self._rate_seen = value
+        self._rate.follow(rate)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss times the live scale of the `scaler`, if there is one. TinyJit can replay it."""
+        if (scaler := self._adapter.scaler) is None:
+            return loss
+        if self._scale is None:
+            self._scale = internals.tensor_over(scaler.array, self.device)
+        return loss * self._scale.reshape(()).detach()
 
     def _current(self) -> Optimizer:
         """The optimizer, once it has taken up whatever was loaded or assigned."""
         self._settle_weights()
-        self._rate.realize()
+        self._rate.tensor.realize()
         with guard:
             weights = list(map(internals.handle_of, self.params))
-            self._follow(weights, internals.handle_of(self._rate))
+            self._follow(weights, internals.handle_of(self._rate.tensor))
         return self._core
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
@@ -170,35 +177,21 @@ class TinygradOptimizer(optim.Optimizer):
         Once it has been asked for, each step waits to read it. Setting `lr` to a number or a
         schedule needs no such wait.
         """
-        if self._rate_seen is None or callable(self._core.param_groups[0]["lr"]):
-            self._show_rate()
-        return self._rate
+        return self._rate.hand_out()
 
     @lr.setter
     def lr(self, lr: Rate | Tensor) -> None:
-        if isinstance(lr, Tensor):
-            if lr is not self._rate:
-                self.lr.assign(lr.cast(self._rate.dtype).reshape(1))
-            return
-        self._core.lr = lr
-        if self._rate_seen is not None:
-            self._show_rate()
-
-    def _show_rate(self) -> None:
-        value = np.array([self._core.lr], np.float32)
-        handle = internals.handle_of(self._rate.realize())
-        internals.array_of(self._queue, handle, 1, value.dtype).set(value)
-        self._rate_seen = float(value[0])
-        rates = [saved_rate(group["lr"], self._core.steps) for group in self.param_groups]
-        self._shares = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        if not isinstance(lr, Tensor):
+            self._rate.set(lr)
+        elif lr is not self._rate.tensor:
+            self.lr.assign(lr.cast(self._rate.tensor.dtype).reshape(1))
 
     def _asdict(self) -> dict[str, Any]:
         """What tinygrad's `get_state_dict` and `load_state_dict` find in this object."""
         self._current()
-        rate = {} if callable(self.param_groups[0]["lr"]) else {"lr": self.lr}
         with guard:
             state = self._adapter.state_tensors()
-        return {"params": self.params, "buffers": self.buffers, **rate, **state}
+        return {"params": self.params, "buffers": self.buffers, **self._rate.saved(), **state}
 
     def _max_norm(self) -> float | None:
         return self._adapter.max_norm
@@ -251,5 +244,4 @@ class TinygradOptimizer(optim.Optimizer):
         try:
             self._call(method, saved)
         finally:
-            if self._rate_seen is not None:
-                self._show_rate()
+            self._rate.refresh()

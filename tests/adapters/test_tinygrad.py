@@ -8,7 +8,7 @@ from tinygrad import Context, Tensor, TinyJit, dtypes, nn
 
 import clopt
 import clopt.tinygrad
-from clopt._tinygrad import drivers
+from clopt._tinygrad import drivers, internals
 
 
 @pytest.fixture(autouse=True)
@@ -185,3 +185,89 @@ def test_an_assigned_rate_keeps_the_groups_in_proportion():
     a.grad = b.grad = Tensor([1.0])
     optimizer.step()
     assert (a.item(), b.item()) == (-0.5, -0.125)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "keywords"),
+    [
+        ("Adam", (0.05, 0.5), {"b2": 0.7, "fused": False, "device": "CL"}),
+        ("AdamW", (0.05, 0.5, 0.7, 0.1, 0.3), {}),
+        ("SGD", (0.05, 0.5, 0.1, True, True), {}),
+        ("LAMB", (0.05,), {"b2": 0.7, "adam": True}),
+        ("LARS", (0.05, 0.5, 0.1), {"tcoef": 0.5, "classic": True}),
+        ("LARS", (0.05, 0.5, 0.1), {"tcoef": 0}),
+    ],
+)
+def test_tinygrads_own_spellings(name, values, keywords):
+    results = []
+    for module in (clopt.tinygrad, nn.optim):
+        optimizer = getattr(module, name)([p := Tensor([1.0, -2.0])], *values, **keywords)
+        for grad in (3.0, -1.0, 2.0):
+            p.grad = Tensor([grad, 1.0]).realize()
+            optimizer.step()
+            optimizer.lr.assign(optimizer.lr * 0.5).realize()
+        results.append(p.numpy())
+    np.testing.assert_allclose(*results, rtol=1e-5)
+
+
+def test_spellings_that_are_refused():
+    params = [Tensor([1.0])]
+    with pytest.raises(TypeError, match="two values for 'betas'"):
+        clopt.tinygrad.Adam(params, b1=0.5, betas=(0.5, 0.5))
+    with pytest.raises(ValueError, match="nesterov"):
+        clopt.tinygrad.LARS(params, 0.1, nesterov=True)
+    with pytest.raises(ValueError, match="leave out device"):
+        clopt.tinygrad.SGD(params, device="CPU")
+
+
+def test_float16_under_the_jit_follows_the_live_scale():
+    p, scaler = Tensor([0.0], dtype=dtypes.float16), clopt.LossScaler(2**20, growth_interval=99)
+    optimizer = clopt.tinygrad.SGD([p], 1.0, scaler=scaler)
+
+    @TinyJit
+    def iteration():
+        optimizer.zero_grad()
+        loss = p.float().sum()
+        optimizer.scale_loss(loss).backward()
+        return loss.realize(*optimizer.schedule_step())
+
+    for _ in range(12):
+        iteration()
+    assert (optimizer.steps, p.numpy()[0], scaler.scale) == (7, -7, 2**15)
+
+
+def two_groups():
+    return clopt.tinygrad.SGD(
+        [{"params": [Tensor([0.0])]}, {"params": [Tensor([0.0])], "lr": 0.25}], 1.0
+    )
+
+
+def moves(optimizer):
+    before = [param.item() for param in optimizer.params]
+    for param in optimizer.params:
+        param.grad = Tensor([1.0])
+    optimizer.step()
+    return [old - param.item() for old, param in zip(before, optimizer.params, strict=True)]
+
+
+def test_proportions_outlast_a_rate_of_0_and_follow_an_edit():
+    (first := two_groups()).lr.assign(Tensor([0.0])).realize()
+    (resumed := two_groups()).load_state_dict(first.state_dict())
+    resumed.lr.assign(Tensor([2.0])).realize()
+    assert moves(resumed) == [2, 0.5]
+    resumed.param_groups[1]["lr"] = 4
+    resumed.lr.assign(Tensor([1.0])).realize()
+    assert moves(resumed) == [1, 2]
+    resumed.param_groups[0]["lr"] = 8
+    resumed.lr *= 0.5
+    assert moves(resumed) == [4, 1]
+
+
+def test_tinygrads_checkpoint_has_the_rate_and_costs_later_steps_no_wait(monkeypatch):
+    (first := two_groups()).lr *= 0.5
+    saved = {name: Tensor(t.numpy()) for name, t in nn.state.get_state_dict(first).items()}
+    nn.state.load_state_dict(second := two_groups(), saved, verbose=False)
+    assert moves(second) == [0.5, 0.125]
+    nn.state.get_state_dict(second)
+    monkeypatch.setattr(internals.DeviceArray, "get", None)
+    assert moves(second) == [0.5, 0.125]

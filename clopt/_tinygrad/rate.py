@@ -1,0 +1,92 @@
+"""The rate as a tensor, which tinygrad's schedulers and checkpoints assign to."""
+
+from typing import Any
+
+import numpy as np
+from tinygrad import Tensor
+
+from clopt._devices.opencl import Queue
+from clopt._dtypes import FLOAT32
+from clopt._optim.adapter import saved_rate
+from clopt._optim.optimizer import Optimizer, Rate
+from clopt._tinygrad import internals
+from clopt._tinygrad.internals import Handle
+
+
+class RateTensor:
+    """It is the first group's rate, and the others keep their proportion to it."""
+
+    def __init__(self, core: Optimizer, queue: Queue, device: str) -> None:
+        self._core, self._queue, self._device = core, queue, device
+        self._given = core.lr  # the core's rate, as the tensor was last given it
+        self.tensor = self._new(self._given)
+        self._seen: float | None = None  # until someone holds the tensor, and may assign to it
+        # In tinygrad's own checkpoints: a tensor, what it was made of, and its value.
+        self._saved: tuple[Tensor, Any, float] | None = None
+        self._shares: list[float] = []
+        self._note_shares()
+
+    def hand_out(self) -> Tensor:
+        """From now on, each step waits to read it."""
+        if self._seen is None or self._core.param_groups[0]["lr"] != self._given:
+            self._show()
+        return self.tensor
+
+    def set(self, lr: Rate) -> None:
+        self._core.lr = lr
+        self._shares = []  # All groups are alike now, even at 0.
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self._seen is not None:
+            self._show()
+
+    def saved(self) -> dict[str, Tensor]:
+        """A tensor of its own, which costs later steps no wait."""
+        if callable(lr := self._core.param_groups[0]["lr"]):
+            return {}
+        tensor = self._new(lr).is_param_(False)
+        self._saved = tensor, tensor.uop, float(np.float32(lr))
+        return {"lr": tensor}
+
+    def follow(self, handle: Handle) -> None:
+        """Take up a rate that was assigned or loaded."""
+        if self._seen is not None and (value := self._read(handle)) != self._seen:
+            self._take(value)
+            self._seen = value
+        if self._saved and self._saved[0].uop is not self._saved[1]:
+            loaded, _, before = self._saved
+            internals.give_buffers([loaded], self._device)
+            if (value := self._read(internals.handle_of(loaded))) != before:
+                self._take(value)
+                self.refresh()
+            self._saved = None
+
+    def _new(self, lr: float) -> Tensor:
+        return Tensor([lr], device=self._device, dtype="float32").contiguous().realize()
+
+    def _read(self, handle: Handle) -> float:
+        return float(internals.array_of(self._queue, handle, 1, FLOAT32).get()[0])
+
+    def _take(self, value: float) -> None:
+        self._note_shares()
+        for group, share in zip(self._core.param_groups, self._shares, strict=True):
+            group["lr"] = value * share
+        self._given = value
+
+    def _show(self) -> None:
+        self._given = self._core.lr
+        value = np.array([self._given], FLOAT32)
+        handle = internals.handle_of(self.tensor.realize())
+        internals.array_of(self._queue, handle, 1, FLOAT32).set(value)
+        self._seen = float(value[0])
+        self._note_shares()
+
+    def _note_shares(self) -> None:
+        """Each group's rate over the first's. While that is 0, the last ones hold."""
+        rates = [group["lr"] for group in self._core.param_groups]
+        steps = self._core.steps if any(map(callable, rates)) else 0
+        rates = [saved_rate(lr, steps) for lr in rates]
+        if rates[0]:
+            self._shares = [lr / rates[0] for lr in rates]
+        self._shares += [1.0] * (len(rates) - len(self._shares))
