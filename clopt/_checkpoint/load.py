@@ -108,6 +108,8 @@ def _accept(
             continue
         own = stored_state(declaration, structure, name, layout.dtype)
         format = _format(label, name, declared.moment, entry)
+        if format.block > 1 and entry[name].shape == (1, *layout.shape):  # as clopt.torch saves
+            entry[name] = entry[name][0, ...]
         for key, array in arrays_of(own._replace(format=format), layout):
             _require(label, entry, key, array.shape, [array.dtype])
             known.add(key)

@@ -1,23 +1,18 @@
 """A clopt optimizer behind torch's optimizer interface."""
 
 import copy
-import functools
-import json
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_map_only
 
 from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error
-from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown, saved_rate
+from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
@@ -25,11 +20,13 @@ from clopt._tensors.tensor import dotted
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
+from clopt.torch._base import Base
 from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
 from clopt.torch._options import SWITCHES, named, native, plain
+from clopt.torch._saving import finished
 from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
 
@@ -37,10 +34,8 @@ class StateDictError(CheckpointError, ValueError):
     """torch raises ValueError for a state dict that does not fit."""
 
 
-class TorchOptimizer(torch.optim.Optimizer):
+class TorchOptimizer(Base):
     _kind: ClassVar[type[Optimizer]]
-    #: What the last step found: `.skipped` and `.grad_norm`.
-    last_step: StepResult | None
 
     def __init__(
         self,
@@ -86,59 +81,14 @@ class TorchOptimizer(torch.optim.Optimizer):
         params = () if self._adapter else all_params(self.param_groups)
         return any(torch.nn.parameter.is_lazy(param) or param.is_meta for param in params)
 
-    def _unscales_itself(self) -> bool:
-        """Whether GradScaler is to leave unscaling and skipping to the step.
-
-        It must for float16 gradients. Otherwise that would make Lightning refuse to clip, and
-        hide skipped steps from accelerate.
-        """
-        if isinstance(sys._getframe(2).f_locals.get("self"), torch.amp.GradScaler):
-            self.last_step = StepResult(None, skipped=True)  # unless it goes on to call `step`
-        return any(param.dtype == torch.float16 for param in all_params(self.param_groups))
-
-    _step_supports_amp_scaling = Setting(_unscales_itself)
-
-    @property
-    def state(self) -> Any:
-        """As torch's. On CUDA, reading it waits for the last step."""
-        if "state" not in self.__dict__:  # A wrapper, such as Lightning's, then passes it on.
-            raise AttributeError("state")
-        if self._adapter:
-            self._adapter.state_is_read()
-        return self.__dict__["state"]
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        if adapter := self.__dict__.get("_adapter"):
-            adapter.visible.within_reach = True
-        self.__dict__["state"] = state
-
     def _is_capturable(self) -> bool:
         return any(each.get("capturable") for each in (self._settings, *self.param_groups))
 
     def _reset(self) -> None:
-        self._adapter: TorchAdapter | None = None
+        self._adapter = None
         self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
         self._zero = None
         self.last_step = None
-
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper for `step`, which costs more than the launches, only when needed."""
-        wrapped = torch.optim.Optimizer.profile_hook_step(func)
-
-        @functools.wraps(func)
-        def step(self: TorchOptimizer, *arguments: Any, **options: Any) -> Any:
-            observed = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
-            )
-            return (wrapped if observed else func)(self, *arguments, **options)
-
-        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -195,26 +145,10 @@ class TorchOptimizer(torch.optim.Optimizer):
                 with suppress(ValueError):  # The rate may have ended below 0.
                     (adapter := self._current()).follow_options()
                     adapter.check_options()
-            header = json.loads(adapter.settle_header())
-            saved = super().state_dict()
-            # No count on the host could keep up with a graph, so then all of it is a copy.
-            take = _copy_on_host if adapter.captured else copy.copy
-            state = {key: take(entry) for key, entry in saved["state"].items()}
-            if portable:
-                keys = [key for group in saved["param_groups"] for key in group["params"]]
-                for index, entry in adapter.core.state_dict(portable=True)["state"].items():
-                    state[keys[index]] = _as_tensors(adapter.tensors[index], entry)
+            header = adapter.settle_header()
+            saved = finished(adapter, super().state_dict(), header, portable)
         self._mind_graphs()
-        counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
-        for entry in counted:
-            entry["step"] = adapter.visible.count_on_host(entry["step"])
-        most = max((int(entry["step"]) for entry in counted), default=0)
-        saved["param_groups"][0][HEADER] = json.dumps(header | {"most_steps": most})
-        for group in saved["param_groups"]:
-            group.pop("scaler", None)
-            group.update({name: native(value) for name, value in group.items()})
-            group["lr"] = saved_rate(group["lr"], header["steps"])
-        return saved | {"state": state}
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes clopt's state dicts and torch's. On CheckpointError nothing has changed.
@@ -373,16 +307,3 @@ def _warn_of_graphs() -> None:
         RuntimeWarning,
         stacklevel=4,
     )
-
-
-def _copy_on_host(entry: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), entry)
-
-
-def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    tensors = {name: torch.from_numpy(array) for name, array in entry.items()}
-    shape = views.local(param).shape
-    return {
-        name: sharding.like(param, tensor) if tensor.ndim and tensor.shape == shape else tensor
-        for name, tensor in tensors.items()
-    }

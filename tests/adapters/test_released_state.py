@@ -39,6 +39,8 @@ def test_torch(name):
     optimizer.load_state_dict(saved["optimizer"])
     for key, portable in (("optimizer", False), ("portable", True)):
         state = optimizer.state_dict(portable)["state"]
+        for entry in state.values():  # Codes are now saved with one more axis.
+            entry.update({name: entry[name][0] for name in entry if f"{name}_scale" in entry})
         torch.testing.assert_close(state, saved[key]["state"], rtol=1e-6 * portable, atol=0)
     assert_goes_on_as_today(name, model, optimizer)
 

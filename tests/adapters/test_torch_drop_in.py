@@ -151,6 +151,21 @@ def test_grad_scaler(dtype):
     assert p.grad == (2 if dtype == torch.float32 else 8)
 
 
+@pytest.mark.parametrize("form", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize("size", [(), (1,), (3, 40)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {"state_dtype": "int8"}), ("SGD", {"state_dtype": "float16", "momentum": 0.9})],
+)
+def test_torch_does_not_take_codes_for_moments(name, options, size, form):
+    p = torch.ones(size)
+    p.grad = torch.ones(size)
+    (optimizer := getattr(clopt.torch, name)([p], **options, **form)).step()
+    (peer := getattr(torch.optim, name)([p], **form)).load_state_dict(optimizer.state_dict())
+    with pytest.raises(RuntimeError, match="shape"):
+        peer.step()
+
+
 def test_accelerate_sees_a_skipped_step():
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer

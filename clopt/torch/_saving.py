@@ -1,0 +1,61 @@
+"""From torch's own state dict, which refers to the live state, to the one that is saved."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from clopt._optim.adapter import saved_rate
+from clopt.torch import _sharding as sharding
+from clopt.torch import _views as views
+from clopt.torch._adapter import TorchAdapter
+from clopt.torch._header import HEADER
+from clopt.torch._options import native
+
+
+def finished(
+    adapter: TorchAdapter, saved: dict[str, Any], header: str, portable: bool
+) -> dict[str, Any]:
+    groups, about = saved["param_groups"], json.loads(header)
+    # No count on the host could keep up with a graph, so then all of it is a copy.
+    take = _copy_on_host if adapter.captured else copy.copy
+    state = {key: take(entry) for key, entry in saved["state"].items()}
+    if portable:
+        keys = [key for group in groups for key in group["params"]]
+        for index, entry in adapter.core.state_dict(portable=True)["state"].items():
+            state[keys[index]] = _as_tensors(adapter.tensors[index], entry)
+    counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
+    for entry in counted:
+        entry["step"] = adapter.visible.count_on_host(entry["step"])
+    most = max((int(entry["step"]) for entry in counted), default=0)
+    groups[0][HEADER] = json.dumps(about | {"most_steps": most})
+    for group in groups:
+        group.pop("scaler", None)
+        group.update({name: native(value) for name, value in group.items()})
+        group["lr"] = saved_rate(group["lr"], about["steps"])
+        _mark_codes(group, state, adapter.state_keys())
+    return saved | {"state": state}
+
+
+def _mark_codes(group: dict[str, Any], state: Mapping[Any, Any], ours: set[str]) -> None:
+    """torch's optimizers would take codes for moments. With one more axis, their step fails."""
+    for entry in filter(None, map(state.get, group["params"])):
+        for name in [name for name in entry if f"{name}_scale" in entry.keys() & ours]:
+            entry[name] = entry[name].unsqueeze(0)
+            group["fused"] = None  # Those kernels check no shapes.
+
+
+def _copy_on_host(entry: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), entry)
+
+
+def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    tensors = {name: torch.from_numpy(array) for name, array in entry.items()}
+    shape = views.local(param).shape
+    return {
+        name: sharding.like(param, tensor) if tensor.ndim and tensor.shape == shape else tensor
+        for name, tensor in tensors.items()
+    }
