@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint device
+.PHONY: demo test lint stubs device
 
 # make demo FILE=book.txt
 demo: device
@@ -15,6 +15,11 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# After a change to an optimizer's keywords, or to a loss's.
+stubs: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/python tests/stubs.py
+	$(BIN)/ruff format --quiet clopt/_typed
 
 # A working device if there is one, else PoCL from pip, else Intel's runtime from pip.
 # If there is none even then, clopt says why, or what to install.

@@ -4,7 +4,6 @@ import importlib as _importlib
 import typing as _typing
 
 from clopt import schedules
-from clopt._arrays import to_device, zeros_like
 from clopt._devices.choice import default_queue
 from clopt._devices.compiler import cache_info
 from clopt._errors import BuildError, CheckpointError, DeviceError, Error
@@ -16,23 +15,28 @@ from clopt._grads import (
     scale_grads,
     zero_grads,
 )
-from clopt._losses.cross_entropy import cross_entropy
-from clopt._losses.pointwise import (
-    bce_with_logits,
-    half_squared_error,
-    huber_loss,
-    l1_loss,
-    mse_loss,
-)
-from clopt._optim.builtin.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
-from clopt._optim.builtin.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
-from clopt._optim.builtin.schedule_free import ScheduleFreeAdamW
-from clopt._optim.builtin.sgd import ASGD, LARS, SGD
-from clopt._optim.builtin.sign import Lion, Rprop
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import Optimizer
 from clopt._rules.declare import Hyper, State
 from clopt._scaler import LossScaler
+
+if _typing.TYPE_CHECKING:
+    from clopt._typed.core import *  # noqa: F403
+else:
+    from clopt._arrays import to_device, zeros_like
+    from clopt._losses.cross_entropy import cross_entropy
+    from clopt._losses.pointwise import (
+        bce_with_logits,
+        half_squared_error,
+        huber_loss,
+        l1_loss,
+        mse_loss,
+    )
+    from clopt._optim.builtin.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
+    from clopt._optim.builtin.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
+    from clopt._optim.builtin.schedule_free import ScheduleFreeAdamW
+    from clopt._optim.builtin.sgd import ASGD, LARS, SGD
+    from clopt._optim.builtin.sign import Lion, Rprop
 
 __version__ = "0.1.0"
 

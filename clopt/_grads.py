@@ -5,10 +5,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from clopt import _checks
 from clopt._devices.arrays import device_for
+from clopt._devices.device import Device
 from clopt._devices.driver import guard
 from clopt._dtypes import arithmetic
 from clopt._launch.cache import run_shared
@@ -20,8 +23,18 @@ from clopt._ops.elementwise import SumKind
 from clopt._ops.norm import VERDICT_BYTES, add_norm, add_verdict, norm_in
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.overlap import refuse_overlap
-from clopt._tensors.tensor import Arrays, describe, dotted, flatten, labels, require_shape
+from clopt._tensors.tensor import (
+    Addresses,
+    Arrays,
+    describe,
+    dotted,
+    flatten,
+    labels,
+    require_shape,
+)
 from clopt._tensors.view import View
+
+Taken = TypeVar("Taken")
 
 _KINDS: dict[float, SumKind] = {1: "sum", 2: "norm", math.inf: "max"}
 
@@ -31,7 +44,7 @@ def grad_norm(tensors: Arrays, ord: float = 2) -> Scalar:
 
     It repeats to the bit on one device, and is right when squares would overflow or vanish.
     """
-    return _norm(tensors, ord, None)
+    return Scalar(_norm(tensors, ord, None), norm_in)
 
 
 def clip_grad_norm(tensors: Arrays, max_norm: float, ord: float = 2) -> Scalar:
@@ -40,7 +53,29 @@ def clip_grad_norm(tensors: Arrays, max_norm: float, ord: float = 2) -> Scalar:
     A norm that is not finite leaves them as they are. An optimizer's `max_grad_norm` does the
     same without rewriting the gradients.
     """
-    return _norm(tensors, ord, _checks.number("max_norm", max_norm, _checks.LIMIT))
+    return Scalar(_norm(tensors, ord, _limit(max_norm)), norm_in)
+
+
+def clip_on(
+    device: Device,
+    tensors: Arrays | Addresses,
+    max_norm: float,
+    ord: float,
+    take: Callable[[Any], Taken],
+) -> Taken:
+    """For adapters. `take` gets two numbers, whose product is the norm.
+
+    If the tensors came by address, those are on the device, and valid only during that call.
+    """
+    result = _norm(tensors, ord, _limit(max_norm), device)
+    if not isinstance(tensors, Addresses):
+        return take(np.array([result.read()["norm"], result.read()["unit"]]))
+    fields: Any = result.dtype.fields
+    return take(device.array(result.buffer, 2, *fields["norm"]))
+
+
+def _limit(max_norm: float) -> float:
+    return _checks.number("max_norm", max_norm, _checks.LIMIT)
 
 
 def clip_grad_value(tensors: Arrays, limit: float) -> None:
@@ -114,7 +149,9 @@ def _in_place(name: str, tensors: Arrays, **arguments: float) -> None:
     _over(tensors, name, fill, arguments, writes=True, reads=name != "zero")
 
 
-def _norm(tensors: Arrays, ord: float, max_norm: float | None) -> Scalar:
+def _norm(
+    tensors: Arrays | Addresses, ord: float, max_norm: float | None, device: Device | None = None
+) -> Result:
     if ord not in _KINDS:
         raise ValueError(f"ord must be 1, 2 or math.inf, not {ord!r}")
     kind, clips = _KINDS[ord], max_norm is not None
@@ -127,26 +164,33 @@ def _norm(tensors: Arrays, ord: float, max_norm: float | None) -> Scalar:
             maps.add_in_place(plan, "clip_norm", grads, verdict=(verdict, widest))
 
     arguments = {"grad_scale": 1.0, "max_norm": max_norm or math.inf}
-    result = _over(tensors, (kind, clips), fill, arguments, writes=clips, reads=True)
+    result = _over(tensors, (kind, clips), fill, arguments, writes=clips, reads=True, on=device)
     assert result is not None
-    return Scalar(result, norm_in)
+    return result
 
 
 def _over(
-    tensors: Arrays,
+    tensors: Arrays | Addresses,
     purpose: Hashable,
     fill: Callable[[Plan, list[View]], None],
     arguments: Mapping[str, Any],
     *,
     reads: bool,
     writes: bool,
+    on: Device | None = None,
 ) -> Result | None:
-    keys, arrays = flatten(tensors)
+    keys: Sequence[Any] | None
+    arrays: Sequence[Any] | Addresses
+    if isinstance(tensors, Addresses):
+        keys, arrays = range(len(tensors.layouts)), tensors
+    else:
+        keys, arrays = flatten(tensors)
 
     def gather(bindings: Bindings) -> None:
+        each = arrays.arrays(device) if isinstance(arrays, Addresses) else arrays
         described = [
             describe(device, label, array, writes=writes)
-            for label, array in zip(labels("tensors", keys), arrays, strict=True)
+            for label, array in zip(labels("tensors", keys), each, strict=True)
             if array is not None
         ]
         if reads and writes:
@@ -155,5 +199,5 @@ def _over(
             bindings.add(tensor, reads=reads, writes=writes)
 
     with guard:
-        device = device_for(arrays)
+        device = on or device_for(arrays)
         return run_shared(device, purpose, arrays, gather, fill, arguments)

@@ -11,8 +11,10 @@ from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt._tinygrad import drivers as _drivers
 from clopt._tinygrad.optimizer import TinygradOptimizer as _TinygradOptimizer
 
-__all__ = ["adapt"]
-__all__ += _adapters.built_in()
+if _typing.TYPE_CHECKING:
+    from clopt._typed.tinygrad import *  # noqa: F403
+else:
+    __all__ = ["adapt", *_adapters.built_in()]
 
 _drivers.stand_by()
 
@@ -27,4 +29,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(globals()["__all__"])

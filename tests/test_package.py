@@ -99,7 +99,7 @@ def test_the_public_interface_is_pinned():
 
 
 LAYERS = [
-    {"_errors", "_dtypes", "_checks", "_lru", "_files", "_change", "_setting"},
+    {"_errors", "_dtypes", "_checks", "_lru", "_files", "_change", "_setting", "_typed"},
     {"_programs", "schedules"},
     {"_devices"},
     {"_tensors"},

@@ -167,7 +167,7 @@ _shared: LRU[tuple[PlanCache, Any]] = LRU(16)
 def run_shared(
     device: Device,
     purpose: Hashable,
-    arrays: Sequence[Any],
+    arrays: Sequence[Any] | Addresses,
     gather: Callable[[Bindings], None],
     fill: Callable[[Plan, list[View]], None],
     arguments: Mapping[str, Any],
@@ -176,4 +176,8 @@ def run_shared(
     """For the functions, which have no object of their own to keep plans in."""
     plans, lock = _shared.get(device, lambda: (PlanCache(device), threading.RLock()))
     with lock:  # Kernels are not thread-safe.
-        return Run(*plans.find(purpose, arrays, gather, fill), arguments, *beside).make()
+        if isinstance(arrays, Addresses):
+            found = plans.find_by_address(purpose, arrays, gather, fill)
+        else:
+            found = plans.find(purpose, arrays, gather, fill)
+        return Run(*found, arguments, *beside).make()

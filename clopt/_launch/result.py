@@ -15,7 +15,7 @@ class Result:
     """A few bytes that one run writes, and that no later one touches."""
 
     def __init__(self, device: Device, dtype: DType) -> None:
-        self._device, self._dtype = device, dtype
+        self._device, self.dtype = device, dtype
         self._value: Any = None
         self.written: Event = None
         try:
@@ -28,7 +28,7 @@ class Result:
 
     def read(self) -> Any:
         if self._value is None:
-            value = np.empty(1, self._dtype)
+            value = np.empty(1, self.dtype)
             with guard:
                 self._device.read(self.buffer, 0, raw(value), [self.written])
             self._value = value[0]

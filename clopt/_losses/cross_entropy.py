@@ -1,6 +1,7 @@
 """Softmax cross-entropy."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.layout import c_order
-from clopt._tensors.tensor import AnyArray, Tensor, is_array, require_shape, viewed
+from clopt._tensors.tensor import AnyArray, Readable, Tensor, is_array, require_shape, viewed
 from clopt._tensors.view import View
 
 _MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
@@ -28,11 +29,11 @@ _VECTORS = ("targets", "weight", "upstream", "losses")
 
 def cross_entropy(
     logits: AnyArray,
-    targets: int | AnyArray,
+    targets: int | Sequence[Any] | Readable,
     *,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
-    weight: AnyArray | None = None,
+    weight: Sequence[float] | Readable | None = None,
     z_loss: float = 0.0,
     softcap: float | None = None,
     grad: AnyArray | None = None,

@@ -20,13 +20,13 @@ from clopt._ops.elementwise import Sum
 from clopt._scaler import LossScaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.layout import Layout, c_order, dense_strides, dims_of, layout_of
-from clopt._tensors.tensor import AnyArray, Tensor
+from clopt._tensors.tensor import AnyArray, Readable, Tensor
 from clopt._tensors.view import View
 
 
 def mse_loss(
     pred: AnyArray,
-    target: AnyArray,
+    target: Readable,
     *,
     grad: AnyArray | None = None,
     reduction: Reduction = "mean",
@@ -39,7 +39,7 @@ def mse_loss(
 
 def half_squared_error(
     pred: AnyArray,
-    target: AnyArray,
+    target: Readable,
     *,
     grad: AnyArray | None = None,
     reduction: Reduction = "mean",
@@ -54,7 +54,7 @@ def half_squared_error(
 
 def l1_loss(
     pred: AnyArray,
-    target: AnyArray,
+    target: Readable,
     *,
     grad: AnyArray | None = None,
     reduction: Reduction = "mean",
@@ -67,7 +67,7 @@ def l1_loss(
 
 def huber_loss(
     pred: AnyArray,
-    target: AnyArray,
+    target: Readable,
     *,
     delta: float = 1.0,
     grad: AnyArray | None = None,
@@ -84,7 +84,7 @@ def huber_loss(
 
 def bce_with_logits(
     pred: AnyArray,
-    target: AnyArray,
+    target: Readable,
     *,
     pos_weight: float | AnyArray | None = None,
     grad: AnyArray | None = None,

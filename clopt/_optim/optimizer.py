@@ -34,10 +34,10 @@ from clopt._params.params import Params
 from clopt._params.progress import Progress
 from clopt._rules.declare import Declaration, Hyper, State
 from clopt._setting import Setting
-from clopt._tensors.tensor import AnyArray
+from clopt._tensors.tensor import Readable
 
 Rate = float | Callable[[int], float]
-Grads = Iterable[AnyArray | None] | Mapping[str, Any]
+Grads = Iterable[Readable | None] | Mapping[str, Any]
 
 DEFAULT: Any = inspect.Parameter.empty
 

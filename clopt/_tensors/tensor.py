@@ -2,7 +2,7 @@
 
 from array import ArrayType
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,14 @@ from clopt._devices.device import Buffer, Device
 from clopt._dtypes import FLOAT64, FLOATS, DType
 from clopt._tensors.layout import Layout, layout_of
 
+
+class Viewable(Protocol):
+    def __array__(self) -> Any: ...
+
+
 AnyArray: TypeAlias = DeviceArray | NDArray[Any]
-Arrays: TypeAlias = AnyArray | Iterable[AnyArray | None] | Mapping[Any, Any]
+Readable: TypeAlias = AnyArray | Viewable
+Arrays: TypeAlias = Readable | Iterable[Readable | None] | Mapping[Any, Any]
 
 
 class Tensor(NamedTuple):

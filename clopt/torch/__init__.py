@@ -10,8 +10,12 @@ from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
-__all__ = ["adapt"]
-__all__ += _adapters.built_in()
+if _typing.TYPE_CHECKING:
+    from clopt._typed.torch import *  # noqa: F403
+else:
+    from clopt.torch._clip import clip_grad_norm_
+
+    __all__ = ["adapt", *_adapters.built_in(), "clip_grad_norm_"]
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
@@ -25,4 +29,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(globals()["__all__"])

@@ -80,6 +80,7 @@ def test_torch_compile(whole):
         def iteration(x, step=optimizer.step):
             optimizer.zero_grad()
             model(x).square().mean().backward()
+            getattr(module, "clip_grad_norm_", nn.utils.clip_grad_norm_)(model.parameters(), 0.1)
             step()
 
         if whole:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -108,6 +109,25 @@ def test_scale_loss_follows_the_scale_without_a_wait(stream):
         iteration()
         iteration()
     assert (params[2].item(), params[2].grad.item(), scaler.scale) == (1 - 6, 32, 32)
+
+
+@pytest.mark.parametrize("norm_type", [1, 2.0, "inf"])
+def test_clip_grad_norm(stream, norm_type):
+    results = []
+    for clip in (clopt.torch.clip_grad_norm_, torch.nn.utils.clip_grad_norm_):
+        params = make(stream)[0]
+        for step in range(2):
+            for param, grad in zip(params[:3], gradients(params, step), strict=False):
+                param.grad = grad.t().contiguous().t() if grad.numel() else None
+            ahead = step and stream.device == "cuda" and not results
+            with stream.busy() if ahead else nullcontext():
+                norm = clip(iter(params), 0.5, norm_type)
+        results.append((norm, [param.grad for param in params]))
+    torch.testing.assert_close(*results)
+    params[2].grad = params[0].grad[0, 0]
+    with pytest.raises(ValueError, match=r"grads\[0\] and grads\[2\] overlap"):
+        clopt.torch.clip_grad_norm_(params, 1)
+    assert clopt.torch.clip_grad_norm_(params[3], 1) == 0
 
 
 def test_the_header_is_exact_once_the_state_is_read(stream):

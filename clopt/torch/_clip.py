@@ -1,0 +1,84 @@
+"""Clipping gradients outside a step."""
+
+from array import ArrayType
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import torch
+
+from clopt._devices.choice import host_queue
+from clopt._devices.opencl import device_of
+from clopt._devices.ptx import UnavailableError
+from clopt._grads import clip_on
+from clopt._tensors.overlap import Occupied, refuse_overlap
+from clopt._tensors.tensor import Addresses, Tensor
+from clopt.torch import _sharding as sharding
+from clopt.torch import _views as views
+from clopt.torch._cuda import TorchStream
+
+_INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
+
+
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
+) -> torch.Tensor:
+    """torch's, in two passes over the gradients, for norms of type 1, 2 or inf.
+
+    The norm is float32 or wider. One that is not finite leaves the gradients as they are.
+    """
+    params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    clip = _untraced_clip if torch.compiler.is_compiling() else _clip
+    return clip(params, max_norm, float(norm_type))
+
+
+def _clip(params: list[torch.Tensor], max_norm: float, kind: float) -> torch.Tensor:
+    grads = _gradients(params)
+    where = next((grad.device for grad in grads.values()), torch.device("cpu"))
+    tensors = [_described(label, grad, where) for label, grad in grads.items()]
+    starts, sizes = [t.start for t in tensors], [t.layout.high for t in tensors]
+    if tensors and not Occupied().has_room(starts, sizes):
+        refuse_overlap(tensors, (), "it would be scaled twice, so list it once")
+    if where.type == "cpu":
+        arrays = [views.host_array(tensor.layout, tensor.start) for tensor in tensors]
+        norm = clip_on(device_of(host_queue()), arrays, max_norm, kind, torch.from_numpy).prod()
+    else:
+        batch = Addresses(tuple(tensor.layout for tensor in tensors), ArrayType("Q", starts))
+        norm = clip_on(_stream(where), batch, max_norm, kind, lambda pair: pair.tensor.prod())
+    torch.autograd.graph.increment_version(list(grads.values()))
+    return norm
+
+
+_untraced_clip: Callable[..., torch.Tensor] = torch._disable_dynamo(_clip)  # type: ignore[attr-defined]
+
+
+def _gradients(params: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    grads = {}
+    for index, param in enumerate(params):
+        if sharding.is_sharded(param) or views.is_distributed(param):
+            raise ValueError(f"params[{index}] is shared among ranks; {_INSTEAD}")
+        if (grad := param.grad) is not None and grad.numel() and not grad._is_zerotensor():
+            grads[f"grads[{index}]"] = grad
+    return grads
+
+
+def _described(label: str, grad: torch.Tensor, where: torch.device) -> Tensor:
+    views.require_plain(label, grad)
+    views.require_memory(label, grad)
+    if grad.device != where:
+        raise ValueError(f"{label} is on {grad.device} and others on {where}; {_INSTEAD}")
+    return Tensor(label, grad, views.layout(grad), None, grad.data_ptr())
+
+
+def _stream(device: torch.device) -> TorchStream:
+    try:
+        return _stream_of(device, torch.accelerator.current_stream(device))
+    except UnavailableError as error:
+        raise ValueError(
+            f"gradients cannot be clipped on {device}: {error.args[0]}; {_INSTEAD}"
+        ) from None
+
+
+@lru_cache(16)
+def _stream_of(device: torch.device, _: object) -> TorchStream:
+    """One for each stream, as calls on two may run at once."""
+    return TorchStream(device)
