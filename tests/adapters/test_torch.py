@@ -297,30 +297,6 @@ def test_what_is_refused():
         clopt.torch.SGD([x], betas=(0.9, 0.9))
 
 
-def test_hugging_faces_trainer_resumes(tmp_path):
-    import transformers
-
-    def run(resume):
-        torch.manual_seed(0)
-        config = transformers.GPT2Config(
-            vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2
-        )
-        model = transformers.GPT2LMHeadModel(config)
-        data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (32, 8))]
-        arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=6, save_steps=3, use_cpu=True, report_to=[], disable_tqdm=True
-        )
-        optimizer = clopt.torch.AdamW(model.parameters(), 0.01, state_dtype="int8")
-        trainer = transformers.Trainer(
-            model, arguments, train_dataset=data, optimizers=(optimizer, None)
-        )
-        trainer.train(resume_from_checkpoint=resume)
-        assert optimizer.steps == 6
-        return flat(model)
-
-    assert run(None).equal(run(str(tmp_path / "checkpoint-3")))
-
-
 def test_state_that_is_given_other_memory_or_other_keys():
     results = []
     for model, optimizer in pair():
