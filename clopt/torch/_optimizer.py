@@ -13,7 +13,7 @@ from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error
 from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
-from clopt._optim.clipping import StepResult
+from clopt._optim.clipping import StepResult, checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
 from clopt._tensors.tensor import dotted
@@ -182,11 +182,14 @@ class TorchOptimizer(Base):
 
     def _max_norm(self) -> float | None:
         """The limit of the gradients' global norm, or None. A new one holds from the next step."""
-        return self._saving_adapter().max_norm
+        limit: float | None = self._settings["max_grad_norm"]
+        return limit
 
     def _set_max_norm(self, limit: float | None) -> None:
-        with torch.no_grad(), guard:
-            self._current().set_max_norm(limit)
+        limit = checked_max_norm(limit)
+        if not self._awaits_weights():
+            with torch.no_grad(), guard:
+                self._current().set_max_norm(limit)
         for each in (self._settings, *self.param_groups):
             if "max_grad_norm" in each:
                 each["max_grad_norm"] = limit

@@ -102,7 +102,8 @@ def test_lazy_and_meta_weights_that_are_filled_in():
             last = nn.Linear(3, 2, bias=False)
         model = nn.Sequential(nn.LazyLinear(3), last)
         optimizer = module.AdamW(model.parameters(), 0.1)
-        assert optimizer.state_dict()["state"] == {}
+        optimizer.max_grad_norm = 1e9
+        assert (optimizer.state_dict()["state"], optimizer.max_grad_norm) == ({}, 1e9)
         torch.utils.swap_tensors(last.weight, nn.Parameter(torch.randn(2, 3)))
         return train(model, optimizer)
 
