@@ -1,6 +1,6 @@
 """An attribute that takes hold when it is set, under a name that a subclass may already use."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class Setting(Generic[Value]):
-    """A property, unless the object's own constructor assigns to it: then it is a plain attribute.
+    """A property, unless it is assigned during construction: then it is a plain attribute.
 
     `self.lr = lr` there only notes an argument, and must not overwrite every group's rate.
     Without `write`, any assignment does the same.
@@ -29,9 +29,20 @@ class Setting(Generic[Value]):
         return own[self._name] if self._name in own else self._read(owner)
 
     def __set__(self, owner: Any, value: Any) -> None:
-        caller = sys._getframe(1)
-        noting = caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is owner
-        if noting or self._write is None or self._name in owner.__dict__:
+        if self._write is None or self._name in owner.__dict__ or _is_being_made(owner):
             owner.__dict__[self._name] = value
         else:
             self._write(owner, value)
+
+
+def _is_being_made(owner: object) -> bool:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if (
+            code.co_name == "__init__"
+            and code.co_argcount
+            and frame.f_locals.get(code.co_varnames[0]) is owner
+        ):
+            return True
+    return False

@@ -30,6 +30,7 @@ def load(
     params: Params, saved: Checkpoint, also: Iterable[Action] = (), spare: Container[int] = ()
 ) -> None:
     """`also` joins the commit. Params in `spare` get new memory, as someone may hold the old."""
+    params.require_own_weights()
     structures = [group.structure for group in params.groups]
     actions: list[Action] = []
     for k, its_saved in enumerate(saved.groups):
@@ -108,8 +109,6 @@ def _accept(
             continue
         own = stored_state(declaration, structure, name, layout.dtype)
         format = _format(label, name, declared.moment, entry)
-        if format.block > 1 and entry[name].shape == (1, *layout.shape):  # as clopt.torch saves
-            entry[name] = entry[name][0, ...]
         for key, array in arrays_of(own._replace(format=format), layout):
             _require(label, entry, key, array.shape, [array.dtype])
             known.add(key)

@@ -1,7 +1,5 @@
 """The rate as a tensor, which tinygrad's schedulers and checkpoints assign to."""
 
-from typing import Any
-
 import numpy as np
 from tinygrad import Tensor
 
@@ -17,12 +15,10 @@ class RateTensor:
     """It is the first group's rate, and the others keep their proportion to it."""
 
     def __init__(self, core: Optimizer, queue: Queue, device: str) -> None:
-        self._core, self._queue, self._device = core, queue, device
+        self._core, self._queue = core, queue
         self._given = core.lr  # the core's rate, as the tensor was last given it
-        self.tensor = self._new(self._given)
+        self.tensor = Tensor([self._given], device=device, dtype="float32").contiguous().realize()
         self._seen: float | None = None  # until someone holds the tensor, and may assign to it
-        # In tinygrad's own checkpoints: a tensor, what it was made of, and its value.
-        self._saved: tuple[Tensor, Any, float] | None = None
         self._shares: list[float] = []
         self._note_shares()
 
@@ -42,28 +38,14 @@ class RateTensor:
             self._show()
 
     def saved(self) -> dict[str, Tensor]:
-        """A tensor of its own, which costs later steps no wait."""
-        if callable(lr := self._core.param_groups[0]["lr"]):
-            return {}
-        tensor = self._new(lr).is_param_(False)
-        self._saved = tensor, tensor.uop, float(np.float32(lr))
-        return {"lr": tensor}
+        """For tinygrad's own checkpoints, which load by assigning to it."""
+        return {} if callable(self._core.param_groups[0]["lr"]) else {"lr": self.hand_out()}
 
     def follow(self, handle: Handle) -> None:
         """Take up a rate that was assigned or loaded."""
         if self._seen is not None and (value := self._read(handle)) != self._seen:
             self._take(value)
             self._seen = value
-        if self._saved and self._saved[0].uop is not self._saved[1]:
-            loaded, _, before = self._saved
-            internals.give_buffers([loaded], self._device)
-            if (value := self._read(internals.handle_of(loaded))) != before:
-                self._take(value)
-                self.refresh()
-            self._saved = None
-
-    def _new(self, lr: float) -> Tensor:
-        return Tensor([lr], device=self._device, dtype="float32").contiguous().realize()
 
     def _read(self, handle: Handle) -> float:
         return float(internals.array_of(self._queue, handle, 1, FLOAT32).get()[0])

@@ -27,7 +27,8 @@ class Base(torch.optim.Optimizer):
         """
         if isinstance(sys._getframe(2).f_locals.get("self"), torch.amp.GradScaler):
             self.last_step = StepResult(None, skipped=True)  # unless it goes on to call `step`
-        return any(param.dtype == torch.float16 for param in all_params(self.param_groups))
+        halves = (p for p in all_params(self.param_groups) if p.dtype == torch.float16)
+        return any(param.requires_grad or param.grad is not None for param in halves)
 
     _step_supports_amp_scaling = Setting(_unscales_itself)
 

@@ -25,7 +25,7 @@ from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
-from clopt.torch._options import SWITCHES, named, native, plain
+from clopt.torch._options import SWITCHES, kept, named, plain
 from clopt.torch._saving import finished
 from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
@@ -65,7 +65,7 @@ class TorchOptimizer(Base):
             zero.register_state_dict_pre_hook(self._pass_header_on)
         super().__init__(
             dotted(params).items() if isinstance(params, Mapping) else params,
-            {name: native(value) for name, value in (defaults | switches | options).items()},
+            {name: kept(value) for name, value in (defaults | switches | options).items()},
         )
         if self._awaits_weights():
             for group in self.param_groups:
@@ -123,7 +123,7 @@ class TorchOptimizer(Base):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._refuse_global(param_group)
         super().add_param_group(param_group)
-        param_group.update({k: native(v) for k, v in param_group.items() if k in self.defaults})
+        param_group.update({k: kept(v) for k, v in param_group.items() if k in self.defaults})
         param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
         if self._adapter:
             try:

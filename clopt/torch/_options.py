@@ -36,9 +36,11 @@ def named(kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]
 
 
 def native(value: Any) -> Any:
-    """In Python's own types, which `torch.load` opens. Tensors, lists and schedules stay so."""
+    """In Python's own types, which `torch.load` opens. Tensors and schedules stay as they are."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
+    if isinstance(value, float):
+        return float(value)
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return np.dtype(value).name
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -46,10 +48,17 @@ def native(value: Any) -> Any:
     return value
 
 
+def kept(value: Any) -> Any:
+    """For a live group. A list or an array stays the user's, who may edit it in place."""
+    return value if isinstance(value, list | np.ndarray) else native(value)
+
+
 def plain(value: Any, name: str = "lr") -> Any:
     """torch's schedulers may keep a number in a tensor, or a pair in a list, and edit it there."""
     if isinstance(value, list | tuple):
         return tuple([each if type(each) in PLAIN else plain(each, name) for each in value])
+    if isinstance(value, np.ndarray):
+        return plain(value.tolist(), name)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, torch.Tensor) and value.numel() != 1:

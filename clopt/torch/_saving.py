@@ -13,7 +13,7 @@ from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._header import HEADER
-from clopt.torch._options import native
+from clopt.torch._options import SWITCHES, native
 
 
 def finished(
@@ -33,19 +33,12 @@ def finished(
     most = max((int(entry["step"]) for entry in counted), default=0)
     groups[0][HEADER] = json.dumps(about | {"most_steps": most})
     for group in groups:
-        group.pop("scaler", None)
+        # torch's distributed checkpoints refuse a file that lacks any key of this dict.
+        for name in ("scaler", *SWITCHES):
+            group.pop(name, None)
         group.update({name: native(value) for name, value in group.items()})
         group["lr"] = saved_rate(group["lr"], about["steps"])
-        _mark_codes(group, state, adapter.state_keys())
     return saved | {"state": state}
-
-
-def _mark_codes(group: dict[str, Any], state: Mapping[Any, Any], ours: set[str]) -> None:
-    """torch's optimizers would take codes for moments. With one more axis, their step fails."""
-    for entry in filter(None, map(state.get, group["params"])):
-        for name in [name for name in entry if f"{name}_scale" in entry.keys() & ours]:
-            entry[name] = entry[name].unsqueeze(0)
-            group["fused"] = None  # Those kernels check no shapes.
 
 
 def _copy_on_host(entry: Any) -> Any:

@@ -1,5 +1,7 @@
 """The weights hold their average for a while, through every interface."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,8 @@ def check(optimizer, step, read, tolerance=1e-6):
     with pytest.raises(KeyError), optimizer.averaged():
         np.testing.assert_allclose(read()[0], START[0] - 0.25, atol=tolerance)
         np.testing.assert_array_equal(read()[1], before[1])
-        for refused in (step, optimizer.averaged().__enter__):
+        load = partial(optimizer.load_state_dict, optimizer.state_dict())
+        for refused in (step, load, optimizer.averaged().__enter__):
             with pytest.raises(clopt.Error, match="hold their average"):
                 refused()
         np.testing.assert_allclose(read()[0], START[0] - 0.25, atol=tolerance)

@@ -39,9 +39,13 @@ def test_torch(name):
     optimizer.load_state_dict(saved["optimizer"])
     for key, portable in (("optimizer", False), ("portable", True)):
         state = optimizer.state_dict(portable)["state"]
-        for entry in state.values():  # Codes are now saved with one more axis.
-            entry.update({name: entry[name][0] for name in entry if f"{name}_scale" in entry})
         torch.testing.assert_close(state, saved[key]["state"], rtol=1e-6 * portable, atol=0)
+    # torch's distributed checkpoints load only if today's dict has no key that the file lacks.
+    today, released_groups = (
+        optimizer.state_dict()["param_groups"],
+        saved["optimizer"]["param_groups"],
+    )
+    assert [group.keys() for group in today] == [group.keys() for group in released_groups]
     assert_goes_on_as_today(name, model, optimizer)
 
 

@@ -8,7 +8,7 @@ from tinygrad import Context, Tensor, TinyJit, dtypes, nn
 
 import clopt
 import clopt.tinygrad
-from clopt._tinygrad import drivers, internals
+from clopt._tinygrad import drivers
 
 
 @pytest.fixture(autouse=True)
@@ -263,11 +263,12 @@ def test_proportions_outlast_a_rate_of_0_and_follow_an_edit():
     assert moves(resumed) == [4, 1]
 
 
-def test_tinygrads_checkpoint_has_the_rate_and_costs_later_steps_no_wait(monkeypatch):
+def test_tinygrads_checkpoint_has_the_rate_until_another_is_set():
     (first := two_groups()).lr *= 0.5
     saved = {name: Tensor(t.numpy()) for name, t in nn.state.get_state_dict(first).items()}
     nn.state.load_state_dict(second := two_groups(), saved, verbose=False)
-    assert moves(second) == [0.5, 0.125]
-    nn.state.get_state_dict(second)
-    monkeypatch.setattr(internals.DeviceArray, "get", None)
-    assert moves(second) == [0.5, 0.125]
+    second.lr *= 0.5
+    assert moves(second) == [0.25, 0.0625]
+    nn.state.load_state_dict(second, saved, verbose=False)
+    second.lr = 2.0
+    assert moves(second) == [2, 2]

@@ -347,6 +347,9 @@ def test_the_rate_and_the_limit_take_hold_unless_a_subclass_has_those_names():
         def __init__(self, params, lr):
             self.max_grad_norm = "mine"
             super().__init__(params, lr)
+            self.note(lr)
+
+        def note(self, lr):
             self.lr = lr
 
     def step(kind, **settings):

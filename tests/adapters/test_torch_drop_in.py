@@ -153,19 +153,21 @@ def test_grad_scaler(dtype):
     assert p.grad == (2 if dtype == torch.float32 else 8)
 
 
-@pytest.mark.parametrize("form", [{}, {"foreach": True}, {"fused": True}])
-@pytest.mark.parametrize("size", [(), (1,), (3, 40)])
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("AdamW", {"state_dtype": "int8"}), ("SGD", {"state_dtype": "float16", "momentum": 0.9})],
-)
-def test_torch_does_not_take_codes_for_moments(name, options, size, form):
-    p = torch.ones(size)
-    p.grad = torch.ones(size)
-    (optimizer := getattr(clopt.torch, name)([p], **options, **form)).step()
-    (peer := getattr(torch.optim, name)([p], **form)).load_state_dict(optimizer.state_dict())
-    with pytest.raises(RuntimeError, match="shape"):
-        peer.step()
+def test_a_frozen_float16_weight_leaves_unscaling_to_grad_scaler():
+    p = torch.zeros(1, requires_grad=True)
+    optimizer, scaler = clopt.torch.SGD([p, torch.zeros(1).half()]), torch.amp.GradScaler("cpu")
+    scaler.scale(p.sum()).backward()
+    scaler.step(optimizer)
+    assert p.grad == 1
+
+
+def test_options_that_are_edited_in_place():
+    lr, etas = np.array(1.0), [0.5, 1.2]
+    optimizer = clopt.torch.Rprop([p := torch.zeros(1)], lr, etas)
+    lr[...], etas[1], p.grad = 2, 3, torch.ones(1)
+    optimizer.step()
+    optimizer.step()
+    assert p == -(2 + 6)
 
 
 def test_accelerate_sees_a_skipped_step():
