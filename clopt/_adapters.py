@@ -1,6 +1,6 @@
 """Giving every optimizer, a user's own included, a twin in a framework's form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from clopt._optim.optimizer import Optimizer, signature_of
@@ -26,6 +26,19 @@ def named(module: str, name: str) -> type[Optimizer]:
     if not found:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     return found[0] if name in built_in() else found[-1]
+
+
+def by_keyword(
+    owner: str, names: Sequence[str], values: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The keywords, and the values that came by position after `params` and `lr`."""
+    if len(values) > len(names):
+        takes = ", ".join(["params", "lr", *names])
+        raise TypeError(f"{owner} takes only {takes} by position; name the others")
+    given = dict(zip(names, values, strict=False))
+    if twice := [name for name in given if name in keywords]:
+        raise TypeError(f"{owner} got two values for {twice[0]!r}")
+    return {**given, **keywords}
 
 
 def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> type:

@@ -44,7 +44,7 @@ class PlanCache:
     def find(
         self,
         purpose: Hashable,
-        arrays: Sequence[Any],
+        arrays: Sequence[Any] | Addresses,
         gather: Callable[[Bindings], None],
         fill: Callable[[Plan, list[View]], None],
         trusted: bool = False,
@@ -54,6 +54,8 @@ class PlanCache:
         `fill` gets their views, and must depend on nothing else but the purpose and the gaps.
         `trusted` arrays are never changed in place.
         """
+        if isinstance(arrays, Addresses):
+            return self._find_by_address(purpose, arrays, gather, fill)
         identity = (purpose, *map(id, arrays))
         same = self._same.get(identity)
         if same and (plan := same[0]()) and (trusted or same[2].matches(arrays)):
@@ -76,14 +78,14 @@ class PlanCache:
             self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
         return plan, bindings
 
-    def find_by_address(
+    def _find_by_address(
         self,
         purpose: Hashable,
         arrays: Addresses,
         gather: Callable[[Bindings], None],
         fill: Callable[[Plan, list[View]], None],
     ) -> tuple[Plan, Bindings]:
-        """The same. Here `gather` is called only for layouts that are new."""
+        """Here `gather` is called only for layouts that are new."""
         alike = self._alike.get(form := (purpose, *arrays.layouts))
         if alike and (plan := alike[0]()):
             bindings = Bindings(self._device, self._addresses)
@@ -176,8 +178,4 @@ def run_shared(
     """For the functions, which have no object of their own to keep plans in."""
     plans, lock = _shared.get(device, lambda: (PlanCache(device), threading.RLock()))
     with lock:  # Kernels are not thread-safe.
-        if isinstance(arrays, Addresses):
-            found = plans.find_by_address(purpose, arrays, gather, fill)
-        else:
-            found = plans.find(purpose, arrays, gather, fill)
-        return Run(*found, arguments, *beside).make()
+        return Run(*plans.find(purpose, arrays, gather, fill), arguments, *beside).make()

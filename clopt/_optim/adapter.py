@@ -2,18 +2,19 @@
 
 import json
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clopt import _checks
 from clopt._change import Action
 from clopt._checkpoint import load, matching, save
 from clopt._checkpoint.matching import Checkpoint
 from clopt._checkpoint.save import saved_rate, step_dtype
+from clopt._optim import ema
 from clopt._optim.optimizer import Optimizer
 from clopt._params import state
 from clopt._params.framework import Bucket, Framework, SumAcross
@@ -29,7 +30,6 @@ from clopt._params.groups import (
 from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
 from clopt._params.params import TIED_WEIGHTS
 from clopt._scaler import LossScaler
-from clopt._tensors.tensor import Addresses
 from clopt._tensors.view import View
 
 __all__ = [
@@ -86,19 +86,9 @@ class Adapter(Framework):
     def holds_average(self) -> bool:
         return self._params.aside is not None
 
-    @contextmanager
-    def averaged(self, call: Callable[..., object]) -> Iterator[None]:
+    def averaged(self, call: Callable[..., object]) -> AbstractContextManager[None]:
         """`call` runs a method of the core, with all that the framework does around one."""
-        self._params.require_own_weights()
-        try:
-            call("_swap_average", True)
-            yield
-        finally:
-            call("_swap_average", False)
-
-    def step_by_address(self, grads: Addresses, grad_scale: float) -> None:
-        with self.core._lock:
-            self.core._stepper.step(grads, _checks.number("grad_scale", grad_scale), False)
+        return ema.swapped(self._params, partial(call, "_swap_average"))
 
     def graphs_fell_behind(self) -> bool:
         graphs = self.core._stepper.graphs

@@ -1,6 +1,7 @@
 """The running average of the weights: reading it out, and putting it in their place for a while."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,17 @@ def averages(params: Params) -> list[Any]:
         plan = planned(device, lambda new: maps.add_pairs(new, "copy", targets, sources))
         Run(plan, bindings, {}).make()
     return list(map(copies.get, range(len(params.all))))
+
+
+@contextmanager
+def swapped(params: Params, swap: Callable[[bool], object]) -> Iterator[None]:
+    """`swap` leads to `swap_in` or `swap_out`, with all that its caller does around a change."""
+    params.require_own_weights()  # Outside the `try`, lest a nested block undo the outer one.
+    try:
+        swap(True)
+        yield
+    finally:
+        swap(False)
 
 
 def swap_in(params: Params) -> None:

@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -183,15 +183,9 @@ class Optimizer:
             names, copies = self._params.names, ema.averages(self._params)
             return dict(zip(names, copies, strict=True)) if names else copies
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> AbstractContextManager[None]:
         """Inside, the weights hold their running average. On leaving they get every bit back."""
-        self._params.require_own_weights()
-        try:
-            self._swap_average(True)
-            yield
-        finally:
-            self._swap_average(False)
+        return ema.swapped(self._params, self._swap_average)
 
     def _swap_average(self, inward: bool) -> None:
         with guard, self._lock:

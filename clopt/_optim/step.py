@@ -174,10 +174,7 @@ class Stepper:
             self._fill(plan, dict(zip(present, views, strict=True)), parts)
 
         gather, trusted = partial(self._gather, grads, parts), self._params.framework.watches_arrays
-        if isinstance(grads, Addresses):
-            found = self._plans.find_by_address(parts, grads, gather, fill)
-        else:
-            found = self._plans.find(parts, grads, gather, fill, trusted)
+        found = self._plans.find(parts, grads, gather, fill, trusted)
         arguments = self.clipping.arguments(grad_scale)
         return Run(*found, arguments, self._weights, *self.clipping.bindings)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tinygrad.nn import optim
 
+from clopt._adapters import by_keyword
 from clopt._optim.optimizer import Optimizer
 
 # The only values of these that clopt's LARS has.
@@ -19,18 +20,13 @@ def translated(
     name, built_in = kind.__name__, kind.__module__.startswith("clopt.")
     theirs = getattr(optim, name, None) if built_in else None
     names = list(inspect.signature(theirs).parameters)[2:] if theirs else []
-    if len(values) > len(names):
-        takes = ", ".join(["params", "lr", *names])
-        raise TypeError(f"{name} takes only {takes} by position; name the others")
-    options = dict(keywords)
+    options = by_keyword(name, names, values, keywords)
 
     def give(own: str, value: Any) -> None:
         if own in options:
             raise TypeError(f"{name} got two values for {own!r}")
         options[own] = value
 
-    for own, value in zip(names, values, strict=False):
-        give(own, value)
     foreign = {"fused", "device", *names} - kind.hyperparameters.keys() if built_in else set()
     given = {key: options.pop(key) for key in foreign if key in options}
     if given.keys() & {"b1", "b2"}:

@@ -49,16 +49,17 @@ class TorchAdapter(Weights):
 
     def step(self, grad_scale: float) -> None:
         self.follow_options(leave_rates=not self.overrides_step)
+        grads: Any
+        _alive: object  # the tensors behind them
         if self._takes_addresses and not self.overrides_step:
-            addresses, _tensors = self._gradients.by_address(self.among_weights)
-            self.step_by_address(addresses, grad_scale)
-            return
-        found = self._gradient_arrays(_alive := self._gradients.checked())
-        arrays = list(map(found.get, range(len(self.tensors))))
-        if self.overrides_step:  # It may use the weights before the core does, or after.
-            self._optimizer.last_step = self.call("step", arrays, grad_scale=grad_scale)
+            grads, _alive = self._gradients.by_address(self.among_weights)
         else:
-            self.core.step(arrays, grad_scale=grad_scale)
+            found = self._gradient_arrays(_alive := self._gradients.checked())
+            grads = list(map(found.get, range(len(self.tensors))))
+        if self.overrides_step:  # It may use the weights before the core does, or after.
+            self._optimizer.last_step = self.call("step", grads, grad_scale=grad_scale)
+        else:
+            self.core.step(grads, grad_scale=grad_scale)
 
     def call(self, name: str, *arguments: Any, **options: Any) -> Any:
         """A method of the core, which may do anything to the weights."""

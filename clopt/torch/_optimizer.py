@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from clopt import _checks
+from clopt._adapters import by_keyword
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error
@@ -25,7 +26,7 @@ from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
-from clopt.torch._options import SWITCHES, kept, named, plain
+from clopt.torch._options import SWITCHES, kept, plain, positional_names
 from clopt.torch._saving import finished
 from clopt.torch._weights import all_params, label_of, names_of, trained_among
 
@@ -45,7 +46,9 @@ class TorchOptimizer(Base):
         offload: bool = False,
         **options: Any,
     ) -> None:
-        options = named(self._kind, positional, options)
+        if positional:
+            names = positional_names(self._kind)
+            options = by_keyword(self._kind.__name__, names, positional, options)
         switches = {name: options.pop(name, default) for name, default in SWITCHES.items()}
         if switches["differentiable"]:
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")

@@ -24,17 +24,6 @@ def positional_names(kind: type[Optimizer]) -> list[str]:
     return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][2:]
 
 
-def named(kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    names = positional_names(kind) if values else []
-    if len(values) > len(names):
-        takes = ", ".join(["params", "lr", *names])
-        raise TypeError(f"{kind.__name__} takes only {takes} by position; name the others")
-    given = dict(zip(names, values, strict=False))
-    if twice := given.keys() & keywords.keys():
-        raise TypeError(f"{kind.__name__} got two values for {twice.pop()!r}")
-    return given | keywords
-
-
 def native(value: Any) -> Any:
     """In Python's own types, which `torch.load` opens. Tensors and schedules stay as they are."""
     if isinstance(value, np.generic | np.ndarray):
