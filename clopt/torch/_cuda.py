@@ -30,7 +30,7 @@ class TorchStream(CudaStream):
         return TensorArray.over(self, memory, shape, dtype, strides)
 
     def _current(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)  # The public way takes 3 µs more.
+        return torch._C._cuda_getCurrentRawStream(self._index)  # The public way makes an object.
 
     def _allocate(self, nbytes: int, stream: int) -> Block:
         try:
