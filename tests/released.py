@@ -3,6 +3,7 @@
 import torch
 from support import FORMATS, ROOT, normal
 from tinygrad import Tensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import clopt
 import clopt.tinygrad
@@ -36,6 +37,12 @@ def torch_steps(model, optimizer, steps):
         for param, grad in zip(list(model)[1:], normal(SHAPES[:2], step + 1), strict=True):
             param.grad = torch.tensor(grad).to(param.dtype)
         optimizer.step()
+
+
+def distributed_state(model, optimizer, flat):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    saved = get_optimizer_state_dict(model, optimizer, options=options)
+    return {"model": model.state_dict(), "optimizer": saved}, options
 
 
 def tinygrad_run(name, seed=7):

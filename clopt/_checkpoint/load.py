@@ -109,6 +109,8 @@ def _accept(
             continue
         own = stored_state(declaration, structure, name, layout.dtype)
         format = _format(label, name, declared.moment, entry)
+        if format.block > 1 and entry[name].shape == (*layout.shape, 1):
+            entry[name] = entry[name][..., 0]  # That axis keeps codes from torch's optimizers.
         for key, array in arrays_of(own._replace(format=format), layout):
             _require(label, entry, key, array.shape, [array.dtype])
             known.add(key)

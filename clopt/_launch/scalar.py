@@ -27,7 +27,7 @@ class Scalar:
     def __float__(self) -> float:
         return self._number(self._result.read())
 
-    item = __float__
+    item = __pos__ = __float__
 
     __add__, __radd__ = _forward(operator.add), _reflected(operator.add)
     __sub__, __rsub__ = _forward(operator.sub), _reflected(operator.sub)
@@ -35,6 +35,7 @@ class Scalar:
     __truediv__, __rtruediv__ = _forward(operator.truediv), _reflected(operator.truediv)
     __floordiv__, __rfloordiv__ = _forward(operator.floordiv), _reflected(operator.floordiv)
     __mod__, __rmod__ = _forward(operator.mod), _reflected(operator.mod)
+    __divmod__, __rdivmod__ = _forward(divmod), _reflected(divmod)
     __pow__, __rpow__ = _forward(operator.pow), _reflected(operator.pow)
     __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
     __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)

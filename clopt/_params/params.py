@@ -204,8 +204,10 @@ class Params:
             raise TypeError("grads is a mapping, but the weights have no names; pass a sequence")
         if not grads.keys() <= self.names.keys():
             grads = dotted(grads)
-            if unknown := [name for name in grads if name not in self.names]:
-                raise ValueError(f"grads[{unknown[0]!r}] matches no weight; check its name")
+            for name in (name for name in grads if name not in self.names):
+                # None may stand for a whole nested mapping.
+                if grads[name] is not None or not any(n.startswith(f"{name}.") for n in self.names):
+                    raise ValueError(f"grads[{name!r}] matches no weight; check its name")
         return list(map(grads.get, self.names))
 
     def _describe(self, label: str, array: object) -> Tensor:

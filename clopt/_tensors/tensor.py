@@ -68,7 +68,9 @@ def is_array(value: object) -> bool:
 def viewed(label: str, value: Any) -> Any:
     """Another library's host array, or a NumPy scalar, as a NumPy array. All else as it is."""
     if isinstance(value, DeviceArray | AddressedArray | np.ndarray) or not (
-        hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+        hasattr(value, "__array__")
+        or hasattr(value, "__array_interface__")
+        or isinstance(value, memoryview | ArrayType)
     ):
         return value
     try:

@@ -1,5 +1,7 @@
 """The rate as a tensor, which tinygrad's schedulers and checkpoints assign to."""
 
+from typing import Any
+
 import numpy as np
 from tinygrad import Tensor
 
@@ -11,22 +13,41 @@ from clopt._tinygrad import internals
 from clopt._tinygrad.internals import Handle
 
 
+class _Watched(Tensor):
+    """Reading it is a wait, so it tells whether there is any need to."""
+
+    replaced = False  # once, by a load
+    assignable = False  # at any time: TinyJit may replay an assignment
+
+    def replace(self, x: Tensor) -> Tensor:
+        self.replaced = True
+        return super().replace(x)
+
+    def assign(self, x: Any) -> Tensor:
+        self.assignable = True
+        return super().assign(x)
+
+    def __setitem__(self, indices: Any, v: Any) -> None:
+        self.assignable = True
+        super().__setitem__(indices, v)
+
+
 class RateTensor:
     """It is the first group's rate, and the others keep their proportion to it."""
 
     def __init__(self, core: Optimizer, queue: Queue, device: str) -> None:
         self._core, self._queue = core, queue
         self._given = core.lr  # the core's rate, as the tensor was last given it
-        self.tensor = Tensor([self._given], device=device, dtype="float32").contiguous().realize()
-        self._seen: float | None = None  # until someone holds the tensor, and may assign to it
+        first = Tensor([self._given], device=device, dtype="float32").contiguous().realize()
+        self.tensor = _Watched(first.uop)
+        self._seen: float | None = None  # what it last held, once anyone has had it
         self._shares: list[float] = []
         self._note_shares()
 
     def hand_out(self) -> Tensor:
         """From now on, each step waits to read it."""
-        if self._seen is None or self._core.param_groups[0]["lr"] != self._given:
-            self._show()
-        return self.tensor
+        self.tensor.assignable = True
+        return self._current()
 
     def set(self, lr: Rate) -> None:
         self._core.lr = lr
@@ -34,18 +55,24 @@ class RateTensor:
         self.refresh()
 
     def refresh(self) -> None:
-        if self._seen is not None:
+        if self.tensor.assignable or self.tensor.replaced:
             self._show()
 
     def saved(self) -> dict[str, Tensor]:
-        """For tinygrad's own checkpoints, which load by assigning to it."""
-        return {} if callable(self._core.param_groups[0]["lr"]) else {"lr": self.hand_out()}
+        """For tinygrad's own checkpoints."""
+        return {} if callable(self._core.param_groups[0]["lr"]) else {"lr": self._current()}
 
     def follow(self, handle: Handle) -> None:
         """Take up a rate that was assigned or loaded."""
-        if self._seen is not None and (value := self._read(handle)) != self._seen:
-            self._take(value)
-            self._seen = value
+        if self.tensor.assignable or self.tensor.replaced:
+            if (value := self._read(handle)) != self._seen:
+                self._take(value)
+            self._seen, self.tensor.replaced = value, False
+
+    def _current(self) -> Tensor:
+        if self._seen is None or self._core.param_groups[0]["lr"] != self._given:
+            self._show()
+        return self.tensor
 
     def _read(self, handle: Handle) -> float:
         return float(internals.array_of(self._queue, handle, 1, FLOAT32).get()[0])
@@ -61,7 +88,7 @@ class RateTensor:
         value = np.array([self._given], FLOAT32)
         handle = internals.handle_of(self.tensor.realize())
         internals.array_of(self._queue, handle, 1, FLOAT32).set(value)
-        self._seen = float(value[0])
+        self._seen, self.tensor.replaced = float(value[0]), False
         self._note_shares()
 
     def _note_shares(self) -> None:

@@ -14,9 +14,9 @@ from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
 from clopt.torch._header import HEADER, VisibleHeader
-from clopt.torch._options import plain
+from clopt.torch._options import SWITCHES, plain
 from clopt.torch._state import VisibleState
-from clopt.torch._weights import Weights
+from clopt.torch._weights import Weights, require_filled
 
 
 class _Stepped(NamedTuple):
@@ -205,13 +205,13 @@ class TorchAdapter(Weights):
         for index, entry in saved.entries.items():
             if extra := {key: value for key, value in entry.items() if key not in entries[index]}:
                 others[self.tensors[index]] = extra
-        if not self.hand_over(
-            [k for k, entry in entries.items() if entry and k not in self._trained]
-        ):
+        thawed = [k for k, entry in entries.items() if entry and k not in self._trained]
+        require_filled(self.tensors, self._names, thawed)
+        if not self.hand_over(thawed):
             raise CheckpointError("there is state for a frozen weight that is on another device")
         actions: list[Action] = [optimizer.state.clear, partial(optimizer.state.update, others)]
         for group, its_saved in zip(optimizer.param_groups, saved.groups, strict=True):
-            kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL}
+            kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL, *SWITCHES}
             kept |= {"lr"} if callable(group["lr"]) else set()
             options = {k: copy.deepcopy(v) for k, v in its_saved.items() if k not in kept}
             if self.captured and self._rate_on_device(group["lr"]) and "lr" in options:

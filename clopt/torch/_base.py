@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,20 @@ class Base(torch.optim.Optimizer):
         return any(param.requires_grad or param.grad is not None for param in halves)
 
     _step_supports_amp_scaling = Setting(_unscales_itself)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A scheduler announces itself only by wrapping `step`."""
+        if (
+            name == "step"
+            and hasattr(value, "_wrapped_by_lr_sched")
+            and any(callable(group["lr"]) for group in self.param_groups)
+        ):
+            warnings.warn(
+                "lr is a schedule, which a torch scheduler will fail on or overwrite; use one or "
+                "the other",
+                stacklevel=4,
+            )
+        super().__setattr__(name, value)
 
     @property
     def state(self) -> Any:

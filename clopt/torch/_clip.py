@@ -20,7 +20,11 @@ _INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
 
 
 def clip_grad_norm_(
-    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> torch.Tensor:
     """torch's, in two passes over the gradients, for norms of type 1, 2 or inf.
 
@@ -28,7 +32,10 @@ def clip_grad_norm_(
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     clip = _untraced_clip if torch.compiler.is_compiling() else _clip
-    return clip(params, max_norm, float(norm_type))
+    norm = clip(params, max_norm, float(norm_type))
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"the gradients' norm is non-finite ({norm}), so they cannot be clipped")
+    return norm
 
 
 def _clip(params: list[torch.Tensor], max_norm: float, kind: float) -> torch.Tensor:

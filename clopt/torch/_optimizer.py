@@ -28,7 +28,14 @@ from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
 from clopt.torch._options import SWITCHES, kept, plain, positional_names
 from clopt.torch._saving import finished
-from clopt.torch._weights import all_params, label_of, names_of, trained_among
+from clopt.torch._weights import (
+    all_params,
+    is_filled,
+    label_of,
+    names_of,
+    require_filled,
+    trained_among,
+)
 
 
 class StateDictError(CheckpointError, ValueError):
@@ -80,9 +87,8 @@ class TorchOptimizer(Base):
             adapter.check_options()
 
     def _awaits_weights(self) -> bool:
-        """Lazy and meta weights may be filled in until the first step."""
-        params = () if self._adapter else all_params(self.param_groups)
-        return any(torch.nn.parameter.is_lazy(param) or param.is_meta for param in params)
+        """Lazy and meta weights do not tell yet which device to open."""
+        return not (self._adapter or all(map(is_filled, all_params(self.param_groups))))
 
     def _is_capturable(self) -> bool:
         return any(each.get("capturable") for each in (self._settings, *self.param_groups))
@@ -139,8 +145,6 @@ class TorchOptimizer(Base):
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
-        if self._awaits_weights():
-            return super().state_dict()
         with torch.no_grad(), guard:
             adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()
@@ -283,15 +287,11 @@ class TorchOptimizer(Base):
 
     def _new_adapter(self) -> TorchAdapter:
         options, params = dict(self._settings), all_params(self.param_groups)
-        trained = trained_among(params, self.state) or range(len(params))
-        device = views.local(params[trained[0]]).device if params else torch.device("cpu")
-        label = label_of(names_of(self.param_groups), trained[0]) if params else ""
-        for index in trained:
-            if torch.nn.parameter.is_lazy(params[index]) or params[index].is_meta:
-                raise ValueError(
-                    f"{label_of(names_of(self.param_groups), index)} is lazy or on meta, and has "
-                    "no values yet; run its module once, or load them"
-                )
+        names, trained = names_of(self.param_groups), trained_among(params, self.state)
+        trained = trained or [index for index, param in enumerate(params) if is_filled(param)]
+        require_filled(params, names, trained)
+        device = views.local(params[trained[0]]).device if trained else torch.device("cpu")
+        label = label_of(names, trained[0]) if trained else ""
         del options["capturable"]
         kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else OnStream
         try:

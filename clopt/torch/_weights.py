@@ -36,9 +36,27 @@ def label_of(names: Sequence[str | None], index: int, what: str = "params") -> s
     return f"{what}[{index if names[index] is None else names[index]!r}]"
 
 
+def is_filled(param: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(param) or param.is_meta)
+
+
+def require_filled(
+    params: Sequence[torch.Tensor], names: Sequence[str | None], indices: Iterable[int]
+) -> None:
+    for index in indices:
+        if not is_filled(params[index]):
+            raise ValueError(
+                f"{label_of(names, index)} is lazy or on meta, and has no values yet; run its "
+                "module once, or load them"
+            )
+
+
 def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> list[int]:
+    """A weight that has no values yet counts as frozen."""
     return [
-        k for k, p in enumerate(params) if p.requires_grad or p.grad is not None or state.get(p)
+        k
+        for k, p in enumerate(params)
+        if (p.requires_grad and is_filled(p)) or p.grad is not None or state.get(p)
     ]
 
 

@@ -9,6 +9,8 @@ import safetensors.numpy
 import torch
 from support import frozen
 from tinygrad import Context, Tensor, nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
 import clopt
 from clopt._tinygrad import drivers
@@ -47,6 +49,22 @@ def test_torch(name):
     )
     assert [group.keys() for group in today] == [group.keys() for group in released_groups]
     assert_goes_on_as_today(name, model, optimizer)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_distributed_checkpoint(flat, tmp_path):
+    folder = released.FIXTURES / f"v1-torch-distributed{'-flat' * flat}"
+    for source in (folder, tmp_path):  # the second as it is written today
+        model, optimizer = released.torch_run("bfloat16-24", seed=99)
+        saved, options = released.distributed_state(model, optimizer, flat)
+        checkpoint.load(saved, checkpoint_id=source)
+        set_optimizer_state_dict(model, optimizer, saved["optimizer"], options=options)
+        checkpoint.save(
+            released.distributed_state(model, optimizer, flat)[0], checkpoint_id=tmp_path
+        )
+        assert optimizer.param_groups[0]["fused"] is None
+        assert_goes_on_as_today("bfloat16-24", model, optimizer)
 
 
 def test_a_pickled_torch_optimizer():

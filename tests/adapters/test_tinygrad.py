@@ -9,6 +9,7 @@ from tinygrad import Context, Tensor, TinyJit, dtypes, nn
 import clopt
 import clopt.tinygrad
 from clopt._tinygrad import drivers
+from clopt._tinygrad.rate import RateTensor
 
 
 @pytest.fixture(autouse=True)
@@ -272,3 +273,15 @@ def test_tinygrads_checkpoint_has_the_rate_until_another_is_set():
     nn.state.load_state_dict(second, saved, verbose=False)
     second.lr = 2.0
     assert moves(second) == [2, 2]
+
+
+def test_tinygrads_checkpoint_costs_later_steps_no_wait(monkeypatch):
+    reads, read = [], RateTensor._read
+    monkeypatch.setattr(RateTensor, "_read", lambda *given: reads.append(0) or read(*given))
+    saved = nn.state.get_state_dict(optimizer := two_groups())
+    assert (moves(optimizer), reads) == ([1, 0.25], [])
+    saved = {name: Tensor(t.numpy()) for name, t in saved.items()} | {"lr": Tensor([2.0])}
+    nn.state.load_state_dict(optimizer, saved, verbose=False)
+    assert (moves(optimizer), moves(optimizer), reads) == ([2, 0.5], [2, 0.5], [0])
+    nn.state.get_state_dict(optimizer)["lr"].assign(Tensor([4.0])).realize()
+    assert moves(optimizer) == [4, 1]

@@ -287,8 +287,9 @@ def test_what_is_refused():
         clopt.torch.SGD(embedding.named_parameters()).step()
     with pytest.raises(TypeError, match="complex"):
         clopt.torch.SGD([torch.zeros(2, dtype=torch.complex64)])
+    (meta := torch.zeros(2, device="meta")).grad = torch.zeros(2, device="meta")
     with pytest.raises(ValueError, match=r"params\[0\] is lazy or on meta"):
-        clopt.torch.SGD([torch.zeros(2, device="meta")]).step()
+        clopt.torch.SGD([meta]).step()
     with pytest.raises(ValueError, match="overlap"):
         clopt.torch.SGD([x := torch.zeros(4), x[2:]], offload=True)
     with pytest.raises(ValueError, match="differentiable"):

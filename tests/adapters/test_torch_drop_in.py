@@ -1,6 +1,7 @@
 """Programs that work with torch's own optimizers, with the one line changed."""
 
 import collections
+import copy
 import io
 
 import numpy as np
@@ -120,15 +121,14 @@ def test_options_of_a_users_own_types():
     optimizer.param_groups[1]["lr"] = np.cos(0.5)
     train(model, optimizer)
     assert optimizer.param_groups[0].items() >= {"betas": (0.5, 0.9), "fused": True}.items()
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    file.seek(0)
-    optimizer.load_state_dict(torch.load(file))
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     with pytest.raises(ValueError, match="groups"):
         clopt.torch.AdamW(model.parameters()).load_state_dict(optimizer.state_dict())
     with pytest.raises(ValueError, match="lr must have one element"):
         clopt.torch.AdamW(model.parameters(), torch.ones(2))
 
 
+@pytest.mark.filterwarnings("ignore:lr is a schedule")
 @pytest.mark.parametrize("name", ["CosineAnnealingLR", "ExponentialLR", "LinearLR"])
 def test_a_clopt_schedule_under_a_torch_scheduler(name):
     model = nn.Linear(4, 3)
@@ -187,3 +187,56 @@ def test_accelerate_sees_a_skipped_step():
         return skipped, p, p.grad
 
     assert both(program)[0] == [True, False]
+
+
+def test_a_lazy_module_that_runs_late_or_never():
+    def program(module):
+        model, late, unused = nn.Linear(4, 3), nn.LazyLinear(2), nn.LazyLinear(2)
+        optimizer = module.AdamW([*model.parameters(), *unused.parameters()], 0.1)
+        train(model, optimizer)
+        optimizer.add_param_group({"params": late.parameters()})
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(model, optimizer)
+        return train(nn.Sequential(model, late), optimizer)
+
+    both(program)
+    train(model := nn.Linear(4, 3), optimizer := clopt.torch.AdamW(model.parameters()))
+    with pytest.raises(ValueError, match=r"params\[0\] is lazy"):
+        clopt.torch.AdamW(nn.LazyLinear(3).parameters()).load_state_dict(optimizer.state_dict())
+
+
+def test_a_scheduler_that_overwrites_a_schedule_warns():
+    optimizer = clopt.torch.SGD([torch.ones(1)], lambda step: 0.1)
+    with pytest.warns(UserWarning, match="use one or the other"):
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 9)
+
+
+def through_a_file(saved):
+    torch.save(saved, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
+@pytest.mark.parametrize("way", [copy.copy, copy.deepcopy, through_a_file])
+@pytest.mark.parametrize("state_dtype", ["int8", "float16"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9}), ("RMSprop", {})]
+)
+def test_torch_fails_on_codes_and_clopt_loads_them(name, options, state_dtype, way):
+    def make(module, **more):
+        return getattr(module, name)(model.parameters(), **options, **more)
+
+    model = nn.Linear(4, 4)
+    train(model, optimizer := make(clopt.torch, state_dtype=state_dtype))
+    saved = way(optimizer.state_dict())
+    (ours := make(clopt.torch, state_dtype=state_dtype)).load_state_dict(saved)
+    torch.testing.assert_close(dict(ours.state), dict(optimizer.state), rtol=0, atol=0)
+    (theirs := make(torch.optim)).load_state_dict(saved)
+    with pytest.raises(RuntimeError, match=r"shape|size"):
+        theirs.step()
+
+
+def test_clipping_can_refuse_a_norm_that_is_not_finite():
+    (p := torch.zeros(2)).grad = torch.tensor([1, torch.inf])
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clopt.torch.clip_grad_norm_(p, 1, error_if_nonfinite=True, foreach=True)

@@ -125,5 +125,6 @@ def test_a_norm_acts_as_a_number():
         True,
         {5},
     )
+    assert (+five, divmod(five, two), divmod(11, five)) == (5, (2, 1), (2, 1))
     assert (np.mean([five, two]), sum([five, two]), min(five, two)) == (3.5, 7, 2)
     assert (np.float32(2) * five, np.exp(two), copy.deepcopy(five)) == (10, np.exp(2), 5)

@@ -210,7 +210,8 @@ def test_nested_mappings_and_another_librarys_arrays():
     for _ in range(2):
         optimizer.step({"params": {"dense": {"w": grad}}})
         grad.values = [10.0, 20.0]
-    optimizer.step({"params.dense.w": grad})
+    optimizer.step({"params": None})
+    optimizer.step({"params.dense.w": memoryview(np.float32(grad.values))})
     weight = params["params"]["dense"]["w"]
     assert optimizer.param_groups[0]["param_names"] == ["params.dense.w", "params.dense.b"]
     assert weight.get().tolist() == [-21, -42]
