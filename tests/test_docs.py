@@ -22,7 +22,9 @@ def test_python_blocks_run(page, tmp_path):
         if named := re.match(r"{# (\S+) #}", template):
             (tmp_path / named[1]).write_text(template)
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    python("page.py", cwd=tmp_path, UCX_TLS="self,sm", FI_PROVIDER="tcp", FI_TCP_IFACE="lo")
+    mpi = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    # Left to choose, tinygrad makes a CUDA context of its own current in the place of torch's.
+    python("page.py", cwd=tmp_path, DEV="CL", **mpi)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
