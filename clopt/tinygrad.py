@@ -1,7 +1,7 @@
 """Every clopt optimizer as a tinygrad optimizer: `clopt.tinygrad.AdamW(params)`.
 
 They step tinygrad's OpenCL buffers in place, inside and outside TinyJit. A user's own optimizer
-is here under its name once its class exists.
+is here under its name once its class exists. So is a differentiable `cross_entropy`.
 """
 
 import typing as _typing
@@ -14,7 +14,9 @@ from clopt._tinygrad.optimizer import TinygradOptimizer as _TinygradOptimizer
 if _typing.TYPE_CHECKING:
     from clopt._typed.tinygrad import *  # noqa: F403
 else:
-    __all__ = ["adapt", *_adapters.built_in()]
+    from clopt._tinygrad.loss import cross_entropy
+
+    __all__ = ["adapt", *_adapters.built_in(), "cross_entropy"]
 
 _drivers.stand_by()
 

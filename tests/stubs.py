@@ -7,6 +7,8 @@ from pathlib import Path
 from tinygrad.nn import optim
 
 import clopt
+import clopt.tinygrad
+import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
 from clopt.torch._options import SWITCHES, positional_names
@@ -136,18 +138,26 @@ def core(kinds):
     return f"{text}__all__ = {sorted(names)}\n"
 
 
+def functions_of(module):
+    """Those that are typed where they are written: lines that import them, and their names."""
+    names = sorted(name for name in module.__all__ if name.islower() and name != "adapt")
+    return "".join(f"from {getattr(module, n).__module__} import {n}\n" for n in names), names
+
+
 def for_torch(kinds):
-    text = TOP + "from torch import Tensor\nfrom clopt.torch._clip import clip_grad_norm_\n"
+    imports, functions = functions_of(clopt.torch)
+    text = TOP + "from torch import Tensor\n" + imports
     text += "from clopt.torch._optimizer import TorchOptimizer\n"
     own = SWITCHES | {"offload": False, "process_group": None}
     for kind in kinds:
         options = keywords(kind, "float | Tensor") | {n: (TYPES[n], v) for n, v in own.items()}
         text += optimizer(kind, "TorchOptimizer", options, positional_names(kind))
-    return f"{text}__all__ = {[*sorted(built_in()), 'clip_grad_norm_']}\n"
+    return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
 
 
 def for_tinygrad(kinds):
-    text = TOP + "from clopt._tinygrad.optimizer import TinygradOptimizer\n"
+    imports, functions = functions_of(clopt.tinygrad)
+    text = TOP + imports + "from clopt._tinygrad.optimizer import TinygradOptimizer\n"
     for kind in kinds:
         theirs = getattr(optim, kind.__name__, None)
         own = list(inspect.signature(theirs).parameters.values())[2:] if theirs else []
@@ -155,7 +165,7 @@ def for_tinygrad(kinds):
         spellings = {n: (TYPES.get(n) or type_of(v), v) for n, v in defaults.items()}
         options = spellings | keywords(kind)
         text += optimizer(kind, "TinygradOptimizer", options, [each.name for each in own])
-    return f"{text}__all__ = {sorted(built_in())}\n"
+    return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
 
 
 def stubs():

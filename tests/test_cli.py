@@ -5,6 +5,7 @@ from support import python
 
 import clopt
 from clopt._cli import known_answers
+from clopt._cli.bench import line
 from clopt._cli.main import main
 
 
@@ -57,3 +58,14 @@ def test_bench(capsys, tmp_path):
     assert main([*small, "--suite", "adapters", "--only", "torch adamw"]) == 0
     assert "clopt.torch AdamW, offloaded" in capsys.readouterr().out
     assert main([*small, "--only", "nonesuch"]) == 1
+
+
+def test_bench_of_training(capsys):
+    assert main(["bench", "--suite", "training", "--shrink", "200", "--rounds", "1", "--json"]) == 0
+    rows = {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
+    assert {"Llama in 7 bytes", "clopt.torch cross-entropy"} < rows.keys()
+    assert "GPT-2, compiled" not in rows
+    assert rows["GPT-2"]["peers_ms"]["torch fused"] > 0
+    assert rows["linear cross-entropy, 50257 classes"]["peers_ms"]["torch"] > 0
+    memory = {"ms": 2, "peers_ms": {"torch": 3}, "peak_mib": 10, "peers_peak_mib": {"torch": 20}}
+    assert line(rows["GPT-2"] | memory).endswith("clopt in 10 MiB, torch 3.00 (1.50x) in 20 MiB")

@@ -144,5 +144,5 @@ def test_adapters_keep_to_their_interface():
     inner = {"_launch", "_ops", "_rules", "_params", "_checkpoint"}
     for own, name in imports():
         assert own not in ("torch", "_tinygrad") or not inner.intersection(name[1:2]), (own, name)
-    for path in [*ROOT.glob("clopt/torch/*.py"), *ROOT.glob("clopt/_tinygrad/*.py")]:
+    for path in [*ROOT.glob("clopt/torch/**/*.py"), *ROOT.glob("clopt/_tinygrad/*.py")]:
         assert not re.search(r"core\._|__new__", path.read_text()), path

@@ -12,7 +12,7 @@ import pyopencl as cl
 import clopt
 from clopt._bench import ours
 from clopt._bench.ours import Trial
-from clopt._bench.workloads import Step, Workload, gpt2
+from clopt._bench.workloads import Head, Iteration, Loss, Step, Workload, gpt2
 from clopt._devices.profile import is_cpu
 
 _IN_A_ROW = 5
@@ -64,14 +64,30 @@ class Bench:
 
     def rows(self, workloads: Sequence[Workload], compiles: bool) -> Iterator[dict[str, Any]]:
         for workload in workloads:
+            if isinstance(workload, Iteration | Head):
+                yield from self._training_rows(workload, compiles)
+                continue
             if trials := self._trials(workload, compiles):
                 yield self._row(workload, trials.pop("clopt"), trials)
             del trials  # The next workload needs the memory.
 
-    def _trials(self, workload: Workload, compiles: bool) -> dict[str, Trial]:
+    def _training_rows(self, workload: Iteration | Head, compiles: bool) -> list[dict[str, Any]]:
+        """One, or none if it cannot run here."""
+        if self._torch_device is None or (getattr(workload, "compiled", False) and not compiles):
+            return []
+        from clopt._bench import training
+
+        others = training.measured(
+            self._torch_device, workload, lambda trial: medians([trial], self._rounds)[0]
+        )
+        if (own := others.pop("clopt", None)) is None:
+            return []
+        row = {"workload": workload.name, "gb_per_s": 0.0, "share_of_copy": 0.0} | own
+        return [row | {f"peers_{key}": {n: f[key] for n, f in others.items()} for key in own}]
+
+    def _trials(self, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
         """None at all for an adapter whose framework cannot use this device."""
-        through = workload.through if isinstance(workload, Step) else None
-        if isinstance(workload, Step) and through == "tinygrad":
+        if (through := workload.through) == "tinygrad":
             if not (self._peers and find_spec("tinygrad")):
                 return {}
             from clopt._bench import tinygrad_peer

@@ -10,7 +10,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 import clopt
-from clopt._bench.workloads import EARLIER_PASSES, Loss, Shapes, Step, Workload
+from clopt._bench.workloads import EARLIER_PASSES, Loss, Shapes, Step
 from clopt._devices.opencl import device_of
 from clopt._launch.plan import planned
 from clopt._launch.run import Run
@@ -46,7 +46,7 @@ def _random(queue: cl.CommandQueue, shapes: Shapes, dtype: str, scale: float) ->
     return arrays
 
 
-def trial(queue: cl.CommandQueue, workload: Workload) -> Trial:
+def trial(queue: cl.CommandQueue, workload: Step | Loss) -> Trial:
     return _step(queue, workload) if isinstance(workload, Step) else _loss(queue, workload)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyopencl as cl
 import torch
 
 from clopt._bench.ours import Trial, traffic
-from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step, Workload
+from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step
 from clopt._devices.profile import is_cpu
 
 Run = Callable[[], object]
@@ -32,11 +33,12 @@ def version() -> str:
     return str(torch.__version__)
 
 
-def trials(device: torch.device, workload: Workload, compiles: bool) -> dict[str, Trial]:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+def waiter(device: torch.device) -> Run:
+    return partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
 
+
+def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
+    wait = waiter(device)
     if device.type == "cuda":
         torch.cuda.empty_cache()
     elif isinstance(workload, Step) and workload.through == "graph":
@@ -134,7 +136,15 @@ def _losses(device: torch.device, loss: Loss, compiles: bool) -> Iterator[tuple[
     yield "torch", with_gradient(torch.nn.functional.cross_entropy)
     if compiles:
         yield "torch.compile", with_gradient(torch.compile(torch.nn.functional.cross_entropy))
-    if device.type == "cuda" and find_spec("liger_kernel"):
+    has_liger = device.type == "cuda" and find_spec("liger_kernel")
+    if loss.through:
+        yield "clopt", with_gradient(importlib.import_module("clopt.torch").cross_entropy)
+    if has_liger and loss.through:
+        from liger_kernel.transformers.functional import liger_cross_entropy
+
+        own = logits.detach().clone().requires_grad_()  # It overwrites them.
+        yield "Liger", lambda: torch.autograd.grad(liger_cross_entropy(own, targets), own)
+    elif has_liger:
         from liger_kernel.ops.cross_entropy import cross_entropy_forward
 
         # Its forward pass alone, which leaves the gradient in the place of the logits.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from clopt._adapters import built_in
 
@@ -38,9 +38,52 @@ class Loss:
     classes: int
     dtype: str = "float32"
     compiled: bool = False
+    through: str | None = None  # "torch" or "tinygrad", with its autograd
 
 
-Workload = Step | Loss
+@dataclass(frozen=True)
+class Head:
+    """An output layer with its loss, forward and backward."""
+
+    name: str
+    rows: int
+    width: int
+    classes: int
+    dtype: str
+
+
+class Model(NamedTuple):
+    family: str
+    classes: int
+    width: int
+    layers: int
+    batch: int
+    length: int = 1024
+
+    def shrunk(self, by: int) -> "Model":
+        return self._replace(
+            classes=max(self.classes // by, 2),
+            width=max(self.width // by // 64, 1) * 64,
+            layers=max(self.layers // by, 1),
+            length=max(self.length // by, 2),
+        )
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """Forward, backward and a clipped step of AdamW. float32 weights are under autocast."""
+
+    name: str
+    model: Model
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str = "float32"
+    compiled: bool = False  # for every contender, and only with --compile
+
+
+Workload = Step | Loss | Head | Iteration
+
+GPT2 = Model("gpt2", 50304, 768, 12, 8)
+LLAMA = Model("llama", 128256, 2048, 16, 2)  # 1.24B parameters
 
 CENTERED = {"centered": True, "momentum": 0.9}
 SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
@@ -52,12 +95,16 @@ EARLIER_PASSES = {"LAMB": 16, "LARS": 8, "Adafactor": 16}
 
 
 def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
-    model = gpt2(shrink * (4 if cpu else 1))
+    model = gpt2(by := shrink * (4 if cpu else 1))
     small = ((4096,),) * max(1000 // shrink, 1)
     rows = max((512 if cpu else 8192) // shrink, 1)
 
     def narrow(name: str, options: Mapping[str, Any], dtype: str = "bfloat16") -> Step:
         return Step(name, model, options=options, dtype=dtype)
+
+    def head(classes: int) -> Head:
+        dtype = "float32" if cpu else "bfloat16"
+        return Head(f"linear cross-entropy, {classes} classes", rows, 768, classes // shrink, dtype)
 
     clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
@@ -112,5 +159,16 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             narrow("bfloat16, 32 bits, bfloat16 state", {"state_dtype": "bfloat16"}),
             narrow("bfloat16, 24 bits, float16 state", SEVEN_BYTES | {"state_dtype": "float16"}),
             narrow("bfloat16, random rounding, int8 state", SIX_BYTES),
+        ],
+        "training": [
+            Iteration("GPT-2", GPT2.shrunk(by)),
+            Iteration("GPT-2, 50257 classes", GPT2._replace(classes=50257).shrunk(by)),
+            Iteration("GPT-2, compiled", GPT2.shrunk(by), compiled=True),
+            Iteration("Llama", LLAMA.shrunk(by)),
+            Iteration("Llama in 7 bytes", LLAMA.shrunk(by), SEVEN_BYTES, "bfloat16"),
+            head(50304),
+            head(50257),
+            Loss("clopt.torch cross-entropy", rows, 50257, compiled=True, through="torch"),
+            Loss("clopt.tinygrad cross-entropy", rows, 50257, through="tinygrad"),
         ],
     }

@@ -1,4 +1,4 @@
-"""Time steps and losses on this device, beside torch if it is installed."""
+"""Time steps, losses and whole iterations on this device, beside torch if it is installed."""
 
 import argparse
 import json
@@ -73,12 +73,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def line(row: Mapping[str, Any]) -> str:
-    peers = (f"{name} {ms:.2f} ({ms / row['ms']:.2f}x)" for name, ms in row["peers_ms"].items())
+    peaks = row.get("peers_peak_mib", {})
+    peers = [
+        f"{name} {ms:.2f} ({ms / row['ms']:.2f}x)"
+        + (f" in {peaks[name]:.0f} MiB" if name in peaks else "")
+        for name, ms in row["peers_ms"].items()
+    ]
+    if "peak_mib" in row:
+        peers.insert(0, f"clopt in {row['peak_mib']:.0f} MiB")
+    moves = row["gb_per_s"] > 0  # Under autograd, no one count of bytes is the right one.
     return _COLUMNS.format(
         row["workload"],
         f"{row['ms']:.3f}",
         f"{row['host_ms']:.3f}",
-        f"{row['gb_per_s']:.0f}",
-        f"{row['share_of_copy']:.0%}",
+        f"{row['gb_per_s']:.0f}" * moves,
+        f"{row['share_of_copy']:.0%}" * moves,
         ", ".join(peers),
     ).rstrip()

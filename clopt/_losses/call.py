@@ -7,6 +7,7 @@ import numpy as np
 
 from clopt import _checks
 from clopt._devices.arrays import DeviceArray, device_for
+from clopt._devices.device import Device
 from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.cache import run_shared
 from clopt._launch.kernel import Argument
@@ -22,8 +23,16 @@ from clopt._tensors.view import View
 Reduction = Literal["mean", "sum", "none"]
 
 
+def checked_reduction(reduction: Any) -> Reduction:
+    checked: Reduction = _checks.choice("reduction", reduction, ("mean", "sum", "none"))
+    return checked
+
+
 class LossCall:
-    """`arrays` holds the call's tensors by the names that the kernel and errors use."""
+    """`arrays` holds the call's tensors by the names that the kernel and errors use.
+
+    An adapter brings the memory for the result too, as "loss" or "losses".
+    """
 
     def __init__(
         self,
@@ -32,10 +41,12 @@ class LossCall:
         reduction: Reduction,
         grad_scale: object,
         scaler: LossScaler | None,
+        device: Device | None = None,
     ) -> None:
-        self.reduction = _checks.choice("reduction", reduction, ("mean", "sum", "none"))
+        self.reduction = checked_reduction(reduction)
         self.name, self.input = next(iter(arrays.items()))
-        self.arrays = {name: a for name, a in (arrays | {"grad": grad}).items() if a is not None}
+        given = arrays | {"grad": grad}
+        self.arrays: dict[str, Any] = {name: a for name, a in given.items() if a is not None}
         self.arrays[self.name] = self.input
         self.arguments: dict[str, Any] = {"grad_scale": 1.0}
         if isinstance(grad_scale, DeviceArray) or (is_array(grad_scale) and np.ndim(grad_scale)):  # type: ignore[arg-type]
@@ -45,7 +56,7 @@ class LossCall:
                 self.arrays["upstream"] = grad_scale
         else:
             self.arguments["grad_scale"] = _checks.number("grad_scale", grad_scale)
-        self.device = device_for(self.arrays.values())
+        self.device = device_for(self.arrays.values(), device)
         if not (is_array(self.input) and self.input.dtype.isnative):
             describe(self.device, self.name, self.input)
         self.arithmetic: DType = arithmetic(self.input.dtype)
@@ -83,7 +94,7 @@ class LossCall:
         fill: Callable[[Plan, dict[str, View]], None],
     ) -> Any:
         """`check` describes the inputs, `place` adds all tensors to bindings, `fill` plans."""
-        if self.reduction == "none":
+        if self.reduction == "none" and "losses" not in self.arrays:
             self.arrays["losses"] = self._empty(loss_shape)
 
         def gather(bindings: Bindings) -> None:
@@ -91,6 +102,8 @@ class LossCall:
             first = tensors[self.name]
             for name in self.arrays.keys() & {"upstream", "losses"}:
                 tensors[name] = self.describe(name, loss_shape)
+            if "loss" in self.arrays:
+                tensors["loss"] = self.describe("loss", ())
             if "grad" in self.arrays:
                 grad = self.describe("grad", first.layout.shape)
                 read = [t for t in tensors.values() if t is not first or not t.same_elements(grad)]
@@ -109,22 +122,23 @@ class LossCall:
             self.arguments,
             *self._beside,
         )
-        return Scalar(result) if result else self.arrays["losses"]
+        return Scalar(result) if result else self.arrays.get("losses")
 
-    def add_total(
-        self, plan: Plan, partials: tuple[View, int], divisor: View | None = None
-    ) -> None:
-        """Sum the partials, and divide by `divisor` on the device, else by the number so named."""
+    def add_total(self, plan: Plan, partials: tuple[View, int], views: Mapping[str, View]) -> None:
+        """Sum the partials, and divide by the view "count", else by the argument "divisor"."""
+        result = [] if "loss" in views else [Argument("result", buffer=True)]
         add_total(
             plan,
             partials,
             self.arithmetic,
-            divisor or partials[0],
+            views.get("count", partials[0]),
             template="losses/total.cl.j2",
-            arguments=(Argument("result", buffer=True), Argument("divisor")),
-            counted=divisor is not None,
+            arguments=(*result, Argument("divisor")),
+            output=views.get("loss"),
+            counted="count" in views,
+            adds="batch" in views,
         )
-        plan.result = self.arithmetic
+        plan.result = self.arithmetic if result else None
 
     def _empty(self, shape: tuple[int, ...]) -> Any:
         if isinstance(self.input, DeviceArray):
@@ -134,4 +148,4 @@ class LossCall:
 
 def outputs(name: str) -> Mapping[str, Any]:
     """How a kernel uses the tensor of this name."""
-    return {"reads": False, "writes": True} if name in ("grad", "losses") else {}
+    return {"reads": name == "loss", "writes": True} if name in ("grad", "loss", "losses") else {}

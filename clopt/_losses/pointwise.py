@@ -151,7 +151,7 @@ def _loss(
         if reduction == "none":
             elementwise.add_all(plan, work)
         else:
-            call.add_total(plan, elementwise.add_reducing(plan, work, call.arithmetic))
+            call.add_total(plan, elementwise.add_reducing(plan, work, call.arithmetic), views)
 
     with guard:
         call = LossCall(arrays, grad, reduction, grad_scale, scaler)

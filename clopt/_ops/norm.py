@@ -56,21 +56,29 @@ def add_total(
     template: str = "total.cl.j2",
     kind: SumKind = "sum",
     arguments: tuple[Argument, ...] = (),
+    output: View | None = None,
     **context: object,
 ) -> None:
-    """Combine partial results in one work-group. The template says what becomes of the total."""
+    """Combine partial results in one work-group. The template says what becomes of the total.
+
+    `output` is a number of the caller's, which the template may write too.
+    """
+    operands = [Operand("partials", "scalar4"), Operand("into", "scalar4", writes=True)]
+    views, fields = {"partials": partials[0], "into": into}, {"partials_count": partials[1]}
+    if output is not None:
+        operands.append(Operand("output", "scalar", writes=True))
+        views["output"] = output
     kernel = Kernel(
         template,
         "total",
         arithmetic,
         Shape(plan.profile.group_of(plan.profile.max_group), 4),
         1,
-        (Operand("partials", "scalar4"), Operand("into", "scalar4", writes=True)),
+        tuple(operands),
         ("partials_count",),
         arguments,
         (("kind", kind), *context.items()),
     )
-    views, fields = {"partials": partials[0], "into": into}, {"partials_count": partials[1]}
     plan.add(kernel, [Job(1, views, fields)])
 
 

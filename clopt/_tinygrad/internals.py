@@ -1,7 +1,7 @@
 """All that touches tinygrad's private parts: its handles, and a way into its schedule.
 
-TinyJit replays kernels and nothing else. So a step is scheduled as a stub kernel that claims
-the weights and gradients, and the device is taught to call us in that kernel's place.
+TinyJit replays kernels and nothing else. So a step or a loss is scheduled as a stub kernel that
+claims its tensors, and the device is taught to call us in that kernel's place.
 """
 
 import ctypes
@@ -116,8 +116,22 @@ class Stub:
         self._name = f"{_PREFIX}{next(_numbers)}"
         _stubs[self._name] = self
 
-    def schedule(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
-        """The written tensors as they are after the call."""
+    def schedule(
+        self,
+        written: Sequence[Tensor],
+        read: Sequence[Tensor],
+        gradient: Callable[..., Tensor] | None = None,
+    ) -> list[Tensor]:
+        """The written tensors as they are after the call.
+
+        `gradient` takes that of the first written tensor, and all that are read. It returns that
+        of the first of those.
+        """
+
+        def backward(upstream: UOp, call: UOp) -> tuple[UOp | None, ...]:
+            assert gradient is not None
+            grad = gradient(Tensor(upstream), *map(Tensor, call.src[1 + len(written) :]))
+            return *[None] * len(written), grad.uop, *[None] * (len(read) - 1)
 
         def kernel(*placeholders: UOp) -> Any:
             # Never compiled. tinygrad passes only the buffers that a kernel mentions.
@@ -130,7 +144,8 @@ class Stub:
             stores = [first.store(values[0].cast(first.dtype)) for first in firsts[: len(written)]]
             return UOp.sink(*stores, arg=KernelInfo(name=self._name, opts_to_apply=()))
 
-        return Tensor.custom_kernel(*written, *read, fxn=kernel)[: len(written)]
+        after = Tensor.custom_kernel(*written, *read, fxn=kernel, grad_fxn=gradient and backward)
+        return after[: len(written)]
 
 
 class Arrays:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 from clopt._devices.opencl import Queue
 from clopt._scaler import LossScaler
+from clopt._tinygrad.loss import cross_entropy
 from clopt._tinygrad.optimizer import TinygradOptimizer
 
 class ASGD(TinygradOptimizer):
@@ -487,4 +488,5 @@ __all__ = [
     "Rprop",
     "SGD",
     "ScheduleFreeAdamW",
+    "cross_entropy",
 ]

@@ -6,6 +6,9 @@ from clopt._devices.opencl import Queue
 from clopt._scaler import LossScaler
 from torch import Tensor
 from clopt.torch._clip import clip_grad_norm_
+from clopt.torch._loss.functions import cross_entropy
+from clopt.torch._loss.fuse import fuse_loss
+from clopt.torch._loss.functions import linear_cross_entropy
 from clopt.torch._optimizer import TorchOptimizer
 
 class ASGD(TorchOptimizer):
@@ -544,4 +547,7 @@ __all__ = [
     "SGD",
     "ScheduleFreeAdamW",
     "clip_grad_norm_",
+    "cross_entropy",
+    "fuse_loss",
+    "linear_cross_entropy",
 ]

@@ -1,7 +1,7 @@
 """Every clopt optimizer as a torch.optim.Optimizer: `clopt.torch.AdamW(model.parameters())`.
 
 They step CPU and CUDA tensors in place, and any others with `offload=True`. A user's own optimizer
-is here under its name once its class exists.
+is here under its name once its class exists. So are the fused losses, under autograd.
 """
 
 import typing as _typing
@@ -14,8 +14,11 @@ if _typing.TYPE_CHECKING:
     from clopt._typed.torch import *  # noqa: F403
 else:
     from clopt.torch._clip import clip_grad_norm_
+    from clopt.torch._loss.functions import cross_entropy, linear_cross_entropy
+    from clopt.torch._loss.fuse import fuse_loss
 
     __all__ = ["adapt", *_adapters.built_in(), "clip_grad_norm_"]
+    __all__ += ["cross_entropy", "fuse_loss", "linear_cross_entropy"]
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:

@@ -2,19 +2,15 @@
 
 from array import ArrayType
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
 import torch
 
-from clopt._devices.choice import host_queue
-from clopt._devices.opencl import device_of
-from clopt._devices.ptx import UnavailableError
 from clopt._grads import clip_on
 from clopt._tensors.overlap import Occupied, refuse_overlap
 from clopt._tensors.tensor import Addresses, Tensor
+from clopt.torch import _reach as reach
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
-from clopt.torch._cuda import TorchStream
 
 _INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
 
@@ -45,12 +41,13 @@ def _clip(params: list[torch.Tensor], max_norm: float, kind: float) -> torch.Ten
     starts, sizes = [t.start for t in tensors], [t.layout.high for t in tensors]
     if tensors and not Occupied().has_room(starts, sizes):
         refuse_overlap(tensors, (), "it would be scaled twice, so list it once")
-    if where.type == "cpu":
+    device = reach.device_at(where, _INSTEAD)
+    if reach.on_host(where):
         arrays = [views.host_array(tensor.layout, tensor.start) for tensor in tensors]
-        norm = clip_on(device_of(host_queue()), arrays, max_norm, kind, torch.from_numpy).prod()
+        norm = clip_on(device, arrays, max_norm, kind, torch.from_numpy).prod()
     else:
         batch = Addresses(tuple(tensor.layout for tensor in tensors), ArrayType("Q", starts))
-        norm = clip_on(_stream(where), batch, max_norm, kind, lambda pair: pair.tensor.prod())
+        norm = clip_on(device, batch, max_norm, kind, lambda pair: pair.tensor.prod())
     torch.autograd.graph.increment_version(list(grads.values()))
     return norm
 
@@ -74,18 +71,3 @@ def _described(label: str, grad: torch.Tensor, where: torch.device) -> Tensor:
     if grad.device != where:
         raise ValueError(f"{label} is on {grad.device} and others on {where}; {_INSTEAD}")
     return Tensor(label, grad, views.layout(grad), None, grad.data_ptr())
-
-
-def _stream(device: torch.device) -> TorchStream:
-    try:
-        return _stream_of(device, torch.accelerator.current_stream(device))
-    except UnavailableError as error:
-        raise ValueError(
-            f"gradients cannot be clipped on {device}: {error.args[0]}; {_INSTEAD}"
-        ) from None
-
-
-@lru_cache(16)
-def _stream_of(device: torch.device, _: object) -> TorchStream:
-    """One for each stream, as calls on two may run at once."""
-    return TorchStream(device)

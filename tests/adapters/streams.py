@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from clopt._devices.choice import host_queue
 from clopt._devices.opencl import OpenCLDevice
 from clopt._devices.profile import VENDORS, profile_of
-from clopt.torch import _on_stream, _optimizer
+from clopt.torch import _on_stream, _optimizer, _reach
 from clopt.torch._array import TensorArray
 
 
@@ -72,6 +72,8 @@ class OnTheCpu:
         self.recorded, self.may_wait, copy = None, True, TensorArray.set
         monkeypatch.setattr(_optimizer, "OnHost", _on_stream.OnStream)
         monkeypatch.setattr(_on_stream, "TorchStream", lambda _: StandIn(self, profile))
+        monkeypatch.setattr(_reach, "on_host", lambda _: False)
+        monkeypatch.setattr(_reach, "_stream_of", cache(lambda *_: StandIn(self, profile)))
         monkeypatch.setattr(TensorArray, "set", lambda *pair: self.enqueue(partial(copy, *pair)))
 
     def enqueue(self, work):
@@ -112,8 +114,12 @@ class OnCuda:
 
 @pytest.fixture(params=["cpu-shape", "nvidia-shape", "cuda"])
 def stream(request, monkeypatch):
-    if request.param != "cuda":
-        return OnTheCpu(monkeypatch, request.param)
+    return stream_named(request.param, monkeypatch)
+
+
+def stream_named(name, monkeypatch):
+    if name != "cuda":
+        return OnTheCpu(monkeypatch, name)
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     return OnCuda()

@@ -1,0 +1,156 @@
+"""A loss as a node of autograd's graph, and as operators in torch.compile's.
+
+An `early` gradient is made with the loss, from the same reading of the logits, and is later
+multiplied by the upstream one. A late one reads them again, and has the upstream one in it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clopt.torch import _views as views
+from clopt.torch._loss import chunks, kernels
+from clopt.torch._loss.kernels import Settings
+
+
+def differentiable(
+    inputs: Sequence[Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    settings: Settings,
+    overwrite: bool = False,
+) -> Tensor:
+    """`inputs` are logits with classes last, or rows with a layer's weight and any bias."""
+    wanted = tuple(torch.is_grad_enabled() and each.requires_grad for each in inputs)
+    early = (
+        settings.reduction != "none"  # Each row would have its own factor.
+        and settings.dtype != torch.float16  # Small entries would vanish before the loss scale.
+        # A compiled graph may not multiply in place, and a copy of all logits costs more.
+        and not (torch.compiler.is_compiling() and len(inputs) == 1)
+    )
+    apply: Callable[..., Tensor] = _Loss.apply
+    return apply(settings, wanted, early, overwrite, target, weight, *inputs)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        settings: Settings,
+        wanted: tuple[bool, ...],
+        early: bool,
+        overwrite: bool,
+        target: Tensor,
+        weight: Tensor | None,
+        *inputs: Tensor,
+    ) -> Tensor:
+        ctx.call = settings, wanted, early, overwrite
+        now = [early and each for each in wanted]
+        loss, *grads = _run(inputs, target, weight, None, now, settings, overwrite)
+        ctx.save_for_backward(*(grads if early else (target, weight, *inputs)))
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        settings, wanted, early, overwrite = ctx.call
+        compiling = torch.compiler.is_compiling()
+        if not compiling and torch.is_grad_enabled():
+            raise RuntimeError(
+                "clopt's cross-entropy has no second derivative, and create_graph=True asks for "
+                f"one; {kernels.INSTEAD}"
+            )
+        last_use = not (compiling or torch._C._autograd._get_current_graph_task_keep_graph())
+        saved = ctx.saved_tensors
+        if not early:
+            target, weight, *inputs = saved
+            upstream = upstream.expand(inputs[0].shape[:-1])
+            overwrite = overwrite and last_use
+            grads = _run(inputs, target, weight, upstream, wanted, settings, overwrite)[1:]
+        elif last_use:
+            _multiply(grads := list(saved), upstream)
+        else:
+            grads = _multiplied(list(saved), upstream)
+        rest = iter(grads)
+        return (None,) * 6 + tuple(next(rest) if each else None for each in wanted)
+
+
+def _run(
+    inputs: Sequence[Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    settings: Settings,
+    overwrite: bool,
+) -> list[Tensor]:
+    """The loss, and each wanted gradient."""
+    if torch.compiler.is_compiling():
+        return list(_operator(list(inputs), target, weight, upstream, list(wanted), *settings))
+    return _untraced(inputs, target, weight, upstream, wanted, settings, overwrite)
+
+
+def _evaluate(
+    inputs: Sequence[Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    settings: Settings,
+    overwrite: bool = False,
+) -> list[Tensor]:
+    labels = ("target", "weight", "the upstream gradient", "input", "linear_weight", "linear_bias")
+    for label, tensor in zip(labels, (target, weight, upstream, *inputs), strict=False):
+        if tensor is not None:
+            views.require_memory(label, tensor)
+    if len(inputs) > 1:
+        return chunks.evaluate(inputs, target, weight, upstream, wanted, settings)
+    (logits,) = inputs
+    overwrite = overwrite and wanted[0] and not (views.layout(logits).repeats or logits.is_neg())
+    grad = logits.detach() if overwrite else torch.empty_like(logits) if wanted[0] else None
+    loss = settings.empty_loss(logits)
+    others = {"targets": target, "weight": weight, "upstream": upstream, "grad": grad}
+    kernels.cross_entropy(settings.options(), logits, loss=loss, **others)
+    if overwrite:  # Another node that has saved the logits will now say so.
+        torch.autograd.graph.increment_version(logits)
+    return [loss] if grad is None else [loss, grad]
+
+
+# Where torch.compile gives up on a caller, it would still try what that calls.
+_untraced: Callable[..., list[Tensor]] = torch._disable_dynamo(_evaluate)  # type: ignore[attr-defined]
+_multiply: Callable[..., None] = torch._disable_dynamo(kernels.multiply)  # type: ignore[attr-defined]
+
+# torch.compile then leaves them out of its CUDA graphs.
+_TAGS: Any = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
+_SCHEMA = (
+    "(Tensor[] inputs, Tensor target, Tensor? weight, Tensor? upstream, bool[] wanted, "
+    "ScalarType dtype, str reduction, int ignore_index, float label_smoothing, float z_loss, "
+    "float? softcap) -> Tensor[]"
+)
+
+
+@torch.library.custom_op("clopt::cross_entropy", mutates_args=(), schema=_SCHEMA, **_TAGS)
+def _operator(*arguments: Any) -> list[Tensor]:
+    inputs, target, weight, upstream, wanted, *settings = arguments
+    return _evaluate(inputs, target, weight, upstream, wanted, Settings(*settings))
+
+
+@_operator.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    (x, *layer), _, _, _, wanted, *rest = arguments
+    settings = Settings(*rest)
+    dx = x.new_empty(x.shape, dtype=settings.dtype) if layer else torch.empty_like(x)
+    grads = [dx, *(each.new_empty(each.shape) for each in layer)]
+    return [settings.empty_loss(x), *(g for g, wants in zip(grads, wanted, strict=True) if wants)]
+
+
+@torch.library.custom_op("clopt::chain", mutates_args=(), **_TAGS)
+def _multiplied(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    kernels.multiply(copies := [grad.clone() for grad in grads], upstream)
+    return copies
+
+
+@_multiplied.register_fake
+def _(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    return [torch.empty_like(grad) for grad in grads]

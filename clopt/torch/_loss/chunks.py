@@ -1,0 +1,143 @@
+"""The output layer and its loss, a chunk of rows at a time: torch's products around our kernel."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from clopt._losses.cross_entropy import Options
+from clopt.torch import _reach as reach
+from clopt.torch._loss import kernels
+from clopt.torch._loss.kernels import Settings
+
+
+class Tuning(NamedTuple):
+    nbytes: int  # of logits at a time
+    rows: int  # Chunks hold a multiple of so many.
+    classes: int  # So do the products, but for a small last one.
+
+
+HOST = Tuning(2**27, 16, 1)
+# cuBLAS takes six times as long for 50257 classes as for 50256.
+CARD = Tuning(2**29, 128, 64)
+
+
+def evaluate(
+    inputs: Sequence[Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    upstream: Tensor | None,
+    wanted: Sequence[bool],
+    settings: Settings,
+) -> list[Tensor]:
+    """The loss, and each wanted gradient. `inputs` are rows, the layer's weight, and any bias."""
+    options, (x, *parameters) = settings.options(), inputs
+    reach.device_at(x.device, kernels.INSTEAD)  # A refusal should come before the products.
+    rows, kept = len(x), _rows_that_count(target, options)
+    if kept is not None:
+        x, target, upstream = x[kept], target[kept], None if upstream is None else upstream[kept]
+    layer = _Layer(parameters, wanted[1:], settings.dtype, len(x))
+    x = x.to(settings.dtype)
+    loss = settings.empty_loss(x).zero_()
+    dx = x.new_empty(x.shape) if wanted[0] else None
+    for chunk in layer.chunks():
+        logits = layer.forward(x[chunk])
+        kernels.cross_entropy(
+            options,
+            logits,
+            targets=target[chunk],
+            batch=target,
+            weight=weight,
+            upstream=None if upstream is None else upstream[chunk],
+            loss=loss[chunk] if loss.ndim else loss,
+            grad=logits if any(wanted) else None,
+        )
+        del logits  # The layer frees them before it makes room for narrow gradients.
+        layer.backward(x[chunk], None if dx is None else dx[chunk], first=not chunk.start)
+    by_row = [loss] if dx is None else [loss, dx]
+    if kept is not None:
+        by_row = [_spread(each, kept, rows) if each.ndim else each for each in by_row]
+    return by_row + layer.gradients()
+
+
+def _rows_that_count(target: Tensor, options: Options) -> Tensor | None:
+    """None for all. On a card that is always the answer, as finding another would mean a wait."""
+    if target.is_floating_point() or not reach.on_host(target.device):
+        return None
+    (kept,) = (target.long() != options.ignore_index).nonzero(as_tuple=True)
+    return kept if len(kept) < len(target) else None
+
+
+def _spread(values: Tensor, kept: Tensor, rows: int) -> Tensor:
+    return values.new_zeros(rows, *values.shape[1:]).index_copy_(0, kept, values)
+
+
+class _Layer:
+    """A linear layer with one buffer, for each chunk's logits and then their gradient."""
+
+    def __init__(
+        self, parameters: Sequence[Tensor], wanted: Sequence[bool], dtype: torch.dtype, rows: int
+    ) -> None:
+        self._parameters, self._rows = parameters, rows
+        self._weight, *self._bias = (parameter.to(dtype) for parameter in parameters)
+        tuning = HOST if reach.on_host(self._weight.device) else CARD
+        classes = len(self._weight)
+        pitch, body = _rounded_up(classes, tuning.classes), classes - classes % tuning.classes
+        self._spans = [slice(a, b) for a, b in ((0, body), (body, classes)) if a < b]
+        most = max(tuning.nbytes // (pitch * dtype.itemsize * tuning.rows), 1) * tuning.rows
+        count = _rounded_up(rows, most) // most
+        self._height = _rounded_up(-(-rows // max(count, 1)), tuning.rows)
+        self._buffer = self._weight.new_empty(min(self._height, rows), pitch)[:, :classes]
+
+        # A sum over chunks in 16 bits would be rounded once for each.
+        least = torch.float32 if count > 1 else dtype
+        make = self._weight.new_empty if rows else self._weight.new_zeros
+        self._sums = [
+            make(each.shape, dtype=torch.promote_types(each.dtype, least)) if wants else None
+            for each, wants in zip(parameters, wanted, strict=True)
+        ]
+
+    def chunks(self) -> list[slice]:
+        starts = range(0, self._rows, max(self._height, 1))
+        return [slice(start, start + self._height) for start in starts]
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self._buffer[: len(x)]
+        for span in self._spans:
+            if self._bias:
+                torch.addmm(self._bias[0][span], x, self._weight[span].T, out=logits[:, span])
+            else:
+                torch.mm(x, self._weight[span].T, out=logits[:, span])
+        return logits
+
+    def backward(self, x: Tensor, dx: Tensor | None, first: bool) -> None:
+        dw, db, *_ = *self._sums, None
+        for span in self._spans:
+            grad = self._buffer[: len(x), span]
+            if dx is not None:
+                _product(dx, grad, self._weight[span], first=not span.start)
+            if dw is not None:
+                _product(dw[span], grad.T, x, first)
+            if db is not None:
+                _product(db[None, span], x.new_ones(1, len(x)), grad, first)
+
+    def gradients(self) -> list[Tensor]:
+        del self._buffer, self._weight
+        pairs = zip(self._sums, self._parameters, strict=True)
+        return [total.to(parameter.dtype) for total, parameter in pairs if total is not None]
+
+
+def _product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """Add a product to a total, which may be wider, and holds nothing before the first."""
+    if total.dtype == a.dtype:
+        torch.addmm(total, a, b, beta=not first, out=total)
+    elif total.is_cuda and torch.__version__ >= "2.8":
+        torch.addmm(total, a, b, total.dtype, beta=not first, out=total)
+    else:
+        narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
+        (total.copy_ if first else total.add_)(narrow)
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

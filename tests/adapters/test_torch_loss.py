@@ -1,0 +1,403 @@
+"""clopt.torch's two losses against unfused float64 torch, in host memory and on a stream."""
+
+from functools import partial
+
+import pytest
+import torch
+from streams import stream, stream_named  # noqa: F401
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import clopt
+from clopt.torch import cross_entropy, linear_cross_entropy
+from clopt.torch._loss import chunks
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+ROWS, FEATURES, CLASSES = 21, 8, 37
+ALL = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 2.0, "ignore_index": 3}
+
+
+@pytest.fixture(params=["host", "nvidia-shape", "cuda"])
+def where(request, monkeypatch):
+    """Chunks are of a few rows, and on a stream the classes are split and padded."""
+    monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
+    monkeypatch.setattr(chunks, "CARD", chunks.Tuning(1, 8, 16))
+    return "cpu" if request.param == "host" else stream_named(request.param, monkeypatch).device
+
+
+def random(where, *shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(where, dtype).requires_grad_()
+
+
+def labels(where, *shape, ignored=-100):
+    target = torch.randint(CLASSES, shape, generator=torch.Generator().manual_seed(0))
+    target.view(-1)[1::4], target.view(-1)[:1] = ignored, CLASSES - 1
+    return target.to(where)
+
+
+def layer(where, dtype=torch.float32, rows=(ROWS,)):
+    shapes = (*rows, FEATURES), (CLASSES, FEATURES), (CLASSES,)
+    return [random(where, *shape, dtype=dtype) for shape in shapes]
+
+
+def unfused(x, target, weight=None, reduction="mean", z_loss=0, softcap=None, **options):
+    x = softcap * torch.tanh(x / softcap) if softcap else x
+    soft, axis = target.is_floating_point(), min(x.ndim - 1, 1)
+    target, weight = target.double() if soft else target.long(), weight is None or weight.double()
+    weight = x.new_ones(x.shape[axis]) if weight is True else weight
+    losses = functional.cross_entropy(x, target, weight, reduction="none", **options)
+    kept = losses == losses if soft else target != options.get("ignore_index", -100)
+    losses = losses + z_loss * x.logsumexp(axis) ** 2 * kept
+    count = kept.sum() if soft else weight[target[kept]].sum()
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
+def unfused_linear(x, w, b, target, **options):
+    logits = functional.linear(x, w, b)
+    if logits.ndim > 2:
+        logits = logits.movedim(-1, 1)
+        target = target.movedim(-1, 1) if target.is_floating_point() else target
+    return unfused(logits, target, **options)
+
+
+def fused_linear(x, w, b, target, **options):
+    return linear_cross_entropy(x, w, target, linear_bias=b, **options)
+
+
+def assert_near(got, wanted, tolerance):
+    largest = wanted.abs().max().item() if wanted.numel() else 0
+    torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * largest)
+
+
+def check(ours, theirs, leaves, *rest, upstream=-0.3, tolerance=None, **options):
+    """Compare the loss, and the gradient of each leaf that wants one."""
+    tolerance = tolerance or TOLERANCE[leaves[0].dtype]
+    doubles = [x if x is None else x.detach().double().requires_grad_() for x in leaves]
+    got, wanted = ours(*leaves, *rest, **options), theirs(*doubles, *rest, **options)
+    assert got.dtype == torch.promote_types(leaves[0].dtype, torch.float32)
+    assert_near(got, wanted, tolerance)
+    factors = upstream * (random(got.device, *got.shape).detach() if got.ndim else 1)
+    (got * factors).sum().backward()
+    (wanted * factors).sum().backward()
+    for leaf, double in zip(leaves, doubles, strict=True):
+        if leaf is not None and leaf.requires_grad:
+            assert_near(leaf.grad, double.grad, tolerance)
+            leaf.grad = None
+
+
+def check_both(where, target, dtype=torch.float32, **options):
+    check(cross_entropy, unfused, [random(where, ROWS, CLASSES, dtype=dtype)], target, **options)
+    check(fused_linear, unfused_linear, layer(where, dtype), target, **options)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_dtypes_and_reductions(where, dtype, reduction):
+    check_both(where, labels(where, ROWS), dtype, reduction=reduction)
+
+
+@pytest.mark.parametrize("upstream", [1.0, 0.0, 1e-20])
+def test_upstream_gradients(where, upstream):
+    check_both(where, labels(where, ROWS), upstream=upstream)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_option(where, reduction):
+    weight = random(where, CLASSES).detach().abs()
+    target = labels(where, ROWS, ignored=3).to(torch.uint8)
+    check_both(where, target, weight=weight, reduction=reduction, **ALL)
+
+
+def test_probabilities(where):
+    check_both(where, random(where, ROWS, CLASSES).detach().flip(0).softmax(1), label_smoothing=0.1)
+    target = random(where, 2, CLASSES, 3).detach().flip(0).softmax(1)
+    check(cross_entropy, unfused, [random(where, 2, CLASSES, 3)], target)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    ("size", "view"),
+    [
+        ((CLASSES,), lambda x: x),
+        ((2, CLASSES, 3, 4), lambda x: x),
+        ((2, 6, CLASSES), lambda x: x[:, :-1].transpose(1, 2)),
+        ((5, 2 * CLASSES), lambda x: x[:, ::2]),
+        ((CLASSES,), lambda x: x.expand(5, -1)),
+        ((5, CLASSES), torch._neg_view),
+    ],
+)
+def test_layouts(where, size, view, inplace):
+    x = random(where, *size)
+    rows = view(x).sum(min(view(x).ndim - 1, 1)).shape
+    check(
+        lambda x, target: cross_entropy(view(x * 1), target, inplace=inplace),
+        lambda x, target: unfused(view(x), target),
+        [x],
+        labels(where, *rows),
+    )
+
+
+@pytest.mark.parametrize("rows", [(), (3, 7), (2, 1, 5)])
+def test_a_layer_takes_any_rows_and_strides(where, rows):
+    def turned(loss):
+        return lambda x, w, target: loss(x[..., ::2], w.T, None, target, reduction="none")
+
+    leaves = [random(where, *rows, 2 * FEATURES), random(where, FEATURES, CLASSES)]
+    check(turned(fused_linear), turned(unfused_linear), leaves, labels(where, *rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_only_inplace_overwrites_and_never_a_leaf(where, dtype):
+    leaf, target = random(where, ROWS, CLASSES, dtype=dtype), labels(where, ROWS)
+    values = leaf.detach().clone()
+    for logits, inplace in [(leaf * 1, False), (leaf, True), (leaf[:], True)]:
+        cross_entropy(logits, target, inplace=inplace).backward()
+        assert logits.equal(values)
+    logits = leaf * 1
+    with torch.no_grad():
+        cross_entropy(logits, target, inplace=True)
+    assert logits.equal(values)
+    (grad,) = torch.autograd.grad(cross_entropy(logits, target, inplace=True), logits)
+    assert grad.data_ptr() == logits.data_ptr()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        cross_entropy(leaf.tanh(), target, inplace=True).backward()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_second_backward(where, reduction):
+    leaves, target = layer(where), labels(where, ROWS)
+    for loss in (
+        cross_entropy(functional.linear(*leaves), target, reduction=reduction, inplace=True).sum(),
+        fused_linear(*leaves, target, reduction=reduction).sum(),
+    ):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(loss, leaves, create_graph=True)
+        twice = torch.autograd.grad(2 * loss, leaves, retain_graph=True)
+        half = torch.autograd.grad(loss / 2, leaves)
+        torch.testing.assert_close(twice, [4 * grad for grad in half], rtol=0, atol=0)
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(where, reentrant):
+    ours = partial(checkpoint, fused_linear, use_reentrant=reentrant)
+    check(ours, unfused_linear, layer(where), labels(where, ROWS))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(where, dtype):
+    def apart(x, w, b, target):
+        return cross_entropy(functional.linear(x, w, b), target)
+
+    for loss in (apart, fused_linear):
+        ours, leaves = torch.autocast(where, dtype)(loss), layer(where)
+        check(ours, unfused_linear, leaves, labels(where, ROWS), tolerance=TOLERANCE[dtype])
+        assert ours(*leaves, labels(where, ROWS)) != loss(*leaves, labels(where, ROWS))
+
+
+def test_a_loss_scale_saves_what_float16_would_lose(where):
+    """Unscaled, all but the first class get less than half of its smallest number."""
+    x, w = torch.ones(64, 1, device=where), torch.zeros(CLASSES, 1, device=where)
+    w[0], target = 15.0, torch.ones(64, dtype=torch.int64, device=where)
+    for loss in (linear_cross_entropy, lambda x, w, target: cross_entropy(x @ w.T, target)):
+        weight, scaler = w.clone().requires_grad_(), torch.amp.GradScaler(where, 2.0**15)
+        with torch.autocast(where, torch.float16):
+            scaled = scaler.scale(loss(x, weight, target))
+        scaled.backward()
+        scaler.unscale_(torch.optim.SGD([weight]))
+        assert weight.grad[2].item() == pytest.approx(w.softmax(0)[2].item(), rel=2e-3)
+
+
+def test_a_narrow_gradient_is_summed_wide(where):
+    """Summed in bfloat16, it would stop growing at the 256th chunk."""
+    x = torch.ones(8 * 384, 1, dtype=torch.bfloat16, device=where)
+    w = x.new_zeros(2, 1).requires_grad_()
+    linear_cross_entropy(x, w, x.new_zeros(len(x), dtype=torch.int64), reduction="sum").backward()
+    assert w.grad.tolist() == [[-4 * 384], [4 * 384]]
+
+
+def test_tied_weights(where):
+    def tied(loss):
+        return lambda w, target: loss(w[target.abs() % CLASSES].tanh(), w, None, target)
+
+    w = random(where, CLASSES, FEATURES)
+    check(tied(fused_linear), tied(unfused_linear), [w], labels(where, ROWS))
+
+
+class Work(TorchDispatchMode):
+    """Counts multiplications in products, and notes the largest tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.multiplications = self.largest = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if "mm" in function.__name__:
+            a, b = [each for each in arguments if isinstance(each, torch.Tensor)][-2:]
+            self.multiplications += a.numel() * b.shape[1]
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (1,), (0, 1)])
+def test_no_work_for_a_gradient_that_nobody_wants(where, frozen):
+    leaves, target = layer(where), labels(where, ROWS, ignored=0)
+    for index in frozen:
+        leaves[index].requires_grad_(False)
+    check(fused_linear, unfused_linear, leaves, target)
+    product = ROWS * FEATURES * CLASSES
+    with Work() as work:
+        fused_linear(*leaves, target).backward()
+    assert work.multiplications == (3 - len(frozen)) * product + ROWS * CLASSES
+    assert work.largest < ROWS * CLASSES / 2 + CLASSES
+    with Work() as work, torch.no_grad():
+        assert not fused_linear(*leaves, target).requires_grad
+    assert work.multiplications == product
+
+
+def test_mostly_ignored(where):
+    target = torch.full((ROWS,), -100, device=where)
+    target[[9, 20]] = 5
+    check_both(where, target)
+
+
+def test_ignored_rows_cost_nothing_on_the_host():
+    x, w, _ = layer("cpu")
+    with Work() as work:
+        linear_cross_entropy(x, w, torch.tensor([-100] * (ROWS - 2) + [0, 1])).backward()
+    assert work.multiplications == 3 * 2 * FEATURES * CLASSES
+
+
+@pytest.mark.parametrize("rows", [0, ROWS])
+def test_a_mean_over_nothing_is_zero(where, rows):
+    leaves, target = layer(where, rows=(rows,)), torch.full((rows,), -100, device=where)
+    for loss in (fused_linear(*leaves, target), cross_entropy(functional.linear(*leaves), target)):
+        assert loss == 0
+        assert not any(grad.any() for grad in torch.autograd.grad(loss, leaves))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_real_vocabulary_in_real_chunks(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    rows, dtype = (700, torch.float32) if device == "cpu" else (6001, torch.bfloat16)
+    leaves = [random(device, *shape, dtype=dtype) for shape in [(rows, 16), (50257, 16), (50257,)]]
+    target = torch.linspace(0, 50256, rows, device=device).long()
+    tolerance = max(TOLERANCE[dtype], 2e-5)
+    check(fused_linear, unfused_linear, leaves, target, tolerance=tolerance)
+    with Work() as work:
+        fused_linear(*leaves, target).backward()
+    assert work.largest * dtype.itemsize <= (2**27 if device == "cpu" else 2**29)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_torch_compile_has_one_graph(where, reduction):
+    def both(apart, linear):
+        return lambda x, w, b, target: (
+            linear(x.sin(), w, b, target, reduction=reduction)
+            + apart((x @ w.T).transpose(1, 2), target, reduction=reduction, z_loss=0.01)
+        )
+
+    torch.compiler.reset()
+    backend = "inductor" if where == "cuda" else "aot_eager"
+    ours = both(partial(cross_entropy, inplace=True), fused_linear)
+    ours = torch.compile(ours, fullgraph=True, backend=backend)
+    for length in (5, 7):  # The second makes it dynamic.
+        leaves = layer(where, rows=(3, length))
+        check(ours, both(unfused, unfused_linear), leaves, labels(where, 3, length))
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_the_operator_is_as_it_is_declared(where, linear):
+    inputs = layer(where) if linear else [random(where, CLASSES, ROWS).T]
+    inputs, wanted = [each.detach() for each in inputs], [True] * len(inputs)
+    settings = (torch.bfloat16 if linear else torch.float32, "mean", -100, 0.0, 0.0, None)
+    arguments = inputs, labels(where, ROWS), None, None, wanted, *settings
+    assert set(torch.library.opcheck(torch.ops.clopt.cross_entropy, arguments).values()) == {
+        "SUCCESS"
+    }
+
+
+def test_nothing_waits_for_the_card(stream):  # noqa: F811
+    def run():
+        loss = fused_linear(*leaves, target) + cross_entropy(functional.linear(*leaves), target)
+        return torch.autograd.grad(loss / 2, leaves)
+
+    leaves, target = layer(stream.device), labels(stream.device, ROWS)
+    first = run()
+    with stream.busy():
+        second = run()
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+def test_a_graph_refuses_a_loss(stream):  # noqa: F811
+    arguments = random(stream.device, ROWS, CLASSES), labels(stream.device, ROWS)
+    before = cross_entropy(*arguments)
+    with pytest.raises(clopt.Error, match="only a step can be captured"):
+        stream.capture(lambda: cross_entropy(*arguments))
+    assert cross_entropy(*arguments) == before
+
+
+@pytest.mark.parametrize("wrong", [CLASSES, -1, 2**40])
+def test_a_class_out_of_range(where, request, wrong):
+    leaves, target = layer(where), labels(where, ROWS)
+    target[-1] = wrong
+    for loss in (
+        partial(fused_linear, *leaves),
+        partial(cross_entropy, functional.linear(*leaves)),
+    ):
+        if "host" in request.node.name:
+            with pytest.raises(ValueError, match=f"holds {wrong}, but there are 37 classes"):
+                loss(target)
+        else:
+            assert loss(target).isnan()
+
+
+X, W, B = layer("cpu")
+Y = labels("cpu", ROWS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"input": X.tolist()}, TypeError, "input is a list"),
+        ({"input": X.long()}, TypeError, "input has dtype torch.int64"),
+        ({"input": X.to_sparse()}, TypeError, "input is sparse"),
+        ({"input": X[0, 0]}, ValueError, r"input ha\w+ shape \(\)"),
+        ({"target": Y.bool()}, TypeError, "target has dtype torch.bool"),
+        ({"target": Y[1:]}, ValueError, r"target has shape \(20,\), but must have shape \(21,\)"),
+        ({"target": Y.float()}, ValueError, "floats are probabilities"),
+        ({"target": Y.to("meta")}, ValueError, "target is on meta and input on cpu"),
+        ({"target": X}, ValueError, "target requires a gradient"),
+        ({"weight": torch.ones(2)}, ValueError, r"weight has shape \(2,\)"),
+        ({"reduction": "max"}, ValueError, "reduction must be one of"),
+        ({"softcap": 0}, ValueError, "softcap must be in"),
+        ({"label_smoothing": "0"}, TypeError, "label_smoothing must be a number"),
+        ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),
+    ],
+)
+def test_bad_input(changes, error, message):
+    for loss in (cross_entropy, partial(linear_cross_entropy, linear_weight=W)):
+        with pytest.raises(error, match=message):
+            loss(**{"input": X, "target": Y % FEATURES} | changes)
+
+
+def test_more_bad_input():
+    with pytest.raises(ValueError, match=r"linear_weight \(8, 37\), but"):
+        linear_cross_entropy(X, W.T, Y)
+    with pytest.raises(ValueError, match=r"linear_bias has shape \(1,\)"):
+        fused_linear(X, W, B[:1], Y)
+    with pytest.raises(TypeError, match=r"linear_weight has dtype torch\.float16 and input"):
+        linear_cross_entropy(X, W.half(), Y)
+    with pytest.raises(ValueError, match="on meta, which clopt cannot reach"):
+        cross_entropy(X.to("meta"), Y.to("meta"))
+    (freed := X.detach().clone()).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="input has no memory"):
+        cross_entropy(freed, Y)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        cross_entropy(torch.autograd.forward_ad.make_dual(X.detach(), X), Y % FEATURES)
