@@ -11,7 +11,11 @@ from clopt._devices.opencl import Queue
 from clopt._tinygrad import drivers
 from clopt._tinygrad.internals import queue_of
 
+# Left to choose, tinygrad makes a CUDA context of its own current in the place of torch's.
+_on_opencl = Context(DEV="CL", TRAINING=1)
 
+
+@_on_opencl
 def trials(queue: Queue, workload: Step | Loss) -> dict[str, Trial]:
     drivers.offer(queue)
     if queue_of("CL").device.name != queue.device.name:
@@ -25,6 +29,7 @@ def _losses(loss: Loss) -> dict[str, Trial]:
 
     def trial(function: Any) -> Trial:
         @TinyJit
+        @_on_opencl
         def run(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
             (grad,) = (value := function(logits, targets)).gradient(logits)
             return value.realize(grad), grad
@@ -46,11 +51,11 @@ def _steps(step: Step) -> dict[str, Trial]:
         optimizer = kind(params)
 
         @TinyJit
+        @_on_opencl
         def run() -> None:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = grad
-            with Context(TRAINING=1):
-                optimizer.step()
+            optimizer.step()
 
         return Trial(
             run, Device["CL"].synchronize, traffic(step, getattr(optimizer, "state_nbytes", 0))

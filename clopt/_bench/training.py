@@ -68,8 +68,9 @@ def _contenders(
     if isinstance(workload, Head):
         if hasattr(nn.functional, "linear_cross_entropy"):
             others["torch chunked"] = _torchs_own
-        losses = {"clopt": clopt.torch.linear_cross_entropy, "torch": _unfused, **others}
-        yield from ((name, partial(_head, device, workload, f)) for name, f in losses.items())
+        yield "clopt", partial(_head, device, workload, clopt.torch.linear_cross_entropy)
+        for name, loss in ({"torch": _unfused} | others).items():
+            yield name, partial(_head, device, workload, loss)
         return
     if workload.model.family == "llama" and not find_spec("transformers"):
         return

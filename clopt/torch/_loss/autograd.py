@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clopt.torch import _reach as reach
 from clopt.torch import _views as views
 from clopt.torch._loss import chunks, kernels
 from clopt.torch._loss.kernels import Settings
@@ -108,7 +109,9 @@ def _evaluate(
         return chunks.evaluate(inputs, target, weight, upstream, wanted, settings)
     (logits,) = inputs
     overwrite = overwrite and wanted[0] and not (views.layout(logits).repeats or logits.is_neg())
-    grad = logits.detach() if overwrite else torch.empty_like(logits) if wanted[0] else None
+    grad = None
+    if wanted[0]:
+        grad = logits.detach() if overwrite else reach.in_huge_pages(torch.empty_like(logits))
     loss = settings.empty_loss(logits)
     others = {"targets": target, "weight": weight, "upstream": upstream, "grad": grad}
     kernels.cross_entropy(settings.options(), logits, loss=loss, **others)

@@ -88,15 +88,19 @@ class _Layer:
         most = max(tuning.nbytes // (pitch * dtype.itemsize * tuning.rows), 1) * tuning.rows
         count = _rounded_up(rows, most) // most
         self._height = _rounded_up(-(-rows // max(count, 1)), tuning.rows)
-        self._buffer = self._weight.new_empty(min(self._height, rows), pitch)[:, :classes]
+        self._buffer = self._fresh((min(self._height, rows), pitch), dtype)[:, :classes]
 
         # A sum over chunks in 16 bits would be rounded once for each.
         least = torch.float32 if count > 1 else dtype
-        make = self._weight.new_empty if rows else self._weight.new_zeros
         self._sums = [
-            make(each.shape, dtype=torch.promote_types(each.dtype, least)) if wants else None
+            self._fresh(each.shape, torch.promote_types(each.dtype, least)) if wants else None
             for each, wants in zip(parameters, wanted, strict=True)
         ]
+
+    def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The first chunk fills it, if there is one."""
+        make = self._weight.new_empty if self._rows else self._weight.new_zeros
+        return reach.in_huge_pages(make(shape, dtype=dtype))
 
     def chunks(self) -> list[slice]:
         starts = range(0, self._rows, max(self._height, 1))

@@ -91,10 +91,9 @@ def _call(
         output = forward(*arguments, **keywords)
     finally:
         for (owner, name, _), value in zip(swaps, before, strict=True):
+            vars(owner)[name] = value
             if value is _ABSENT:
-                vars(owner).pop(name, None)
-            else:
-                vars(owner)[name] = value
+                object.__delattr__(owner, name)
     if not taken:
         refuse("it does not take it from its loss_function")
     if isinstance(output, Mapping):
