@@ -95,6 +95,7 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
     return render(kernel.template, context | own, kernel.shape.width)
 
 
+@lru_cache(512)
 def local_bytes(kernel: Kernel, source: Source) -> int:
     """What a group shares. Each of its arrays has an entry for each work-item."""
     scalar = kernel.arithmetic.itemsize

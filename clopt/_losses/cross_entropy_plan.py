@@ -12,12 +12,13 @@ from clopt._losses.call import LossCall, outputs
 from clopt._ops.elementwise import Variable, add_reducing, partial_bytes, users
 from clopt._ops.norm import add_total
 from clopt._tensors.bindings import Bindings
-from clopt._tensors.layout import c_order
+from clopt._tensors.layout import Layout, c_order
 from clopt._tensors.tensor import Tensor
 from clopt._tensors.view import View
 
 _MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
 _VECTORS = ("targets", "weight", "upstream", "losses")
+_MANY_ROWS = 2**14  # enough to keep a GPU busy with a work-item for each
 _IGNORE_INDEX = Argument("ignore_index", "long")
 
 
@@ -30,10 +31,15 @@ class _Teams(NamedTuple):
     rows: int  # for each work-group
 
 
-def _teams(profile: Profile, classes: int, itemsize: int) -> _Teams:
+def _teams(profile: Profile, logits: Layout) -> _Teams:
+    classes, itemsize = logits.shape[-1], logits.dtype.itemsize
     width = profile.shape(itemsize).width
     if profile.serial:  # Its second look finds the row in cache.
         return _Teams(Shape(1, width), 1, 0, 64 if classes <= 1024 else 1)
+    if logits.strides[-2:-1] == (itemsize,) and logits.size >= _MANY_ROWS * classes:
+        # Rows are adjacent, as an image's pixels are, so neighbours read best a row each.
+        group = profile.group_of(profile.group)
+        return _Teams(Shape(group, width), 1, 0, group)
     vectors = classes // width
     team, held = (1, 0) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
     if itemsize == 8 and not profile.unrolls:  # AMD's compiler would spill on so many tanh.
@@ -61,7 +67,7 @@ def place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
 def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bool]) -> None:
     logits, profile, real = views["logits"].layout, plan.profile, call.arithmetic
     classes = logits.shape[-1]
-    piece, teams = _rows_a_launch(profile, classes), _teams(profile, classes, logits.dtype.itemsize)
+    piece, teams = _rows_a_launch(profile, classes), _teams(profile, logits)
     walked = {name: view for name, view in views.items() if name in _MATRICES + _VECTORS}
     variables = {name: users(name, view, **outputs(name)) for name, view in walked.items()}
     operands = [_operand(variable, classes) for variable in variables.values()]
@@ -69,7 +75,7 @@ def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bo
     context = {
         **flags,
         **{name: variables.get(name) for name in (*_MATRICES, *_VECTORS)},
-        # Where classes are not adjacent, every element has to be looked for.
+        # Those whose classes are not adjacent.
         "scattered": frozenset(
             name
             for name, view in walked.items()

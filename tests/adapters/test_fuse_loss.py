@@ -124,8 +124,14 @@ def test_a_model_that_is_filled_in_later():
 
 def test_torch_compile():
     torch.compiler.reset()
-    model = torch.compile(fuse_loss(tiny("gemma2")), fullgraph=True, backend="aot_eager")
-    assert_trains_alike(model, tiny("gemma2"), use_cache=False)
+    whole = torch.__version__ >= "2.13"  # Earlier ones break the graph around the output layer.
+    model = torch.compile(fuse_loss(tiny("gemma2")), fullgraph=whole, backend="aot_eager")
+    own = tiny("gemma2")
+    for stance in ("default", "default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_trains_alike(model.train(), own, use_cache=False)
+            logits = model.eval()(TOKENS, labels=LABELS, use_cache=False).logits
+        torch.testing.assert_close(logits, own(TOKENS).logits)
 
 
 def test_trainer(tmp_path):

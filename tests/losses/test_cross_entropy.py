@@ -137,6 +137,14 @@ def test_views_of_logits(shape, view):
     np.testing.assert_allclose(x.get(), whole, atol=1e-8)
 
 
+def test_many_adjacent_rows(shape):
+    logits, targets = problem(2**14 + 3, 21)
+    loss, wanted = reference(logits, targets)
+    x = clopt.to_device(logits.T.copy()).T
+    assert clopt.cross_entropy(x, targets, grad=x) == pytest.approx(loss, rel=1e-6)
+    np.testing.assert_allclose(x.get(), wanted, atol=1e-10)
+
+
 @pytest.mark.core
 def test_numpy_arrays_and_upstream_gradients(host_memory):
     grad, upstream = np.full((3, 2), 9, np.float32), np.float32([0, 2, 3])

@@ -131,6 +131,7 @@ _SCHEMA = (
     "ScalarType dtype, str reduction, int ignore_index, float label_smoothing, float z_loss, "
     "float? softcap) -> Tensor[]"
 )
+_CHAIN_SCHEMA = "(Tensor[] grads, Tensor upstream) -> Tensor[]"
 
 
 @torch.library.custom_op("clopt::cross_entropy", mutates_args=(), schema=_SCHEMA, **_TAGS)
@@ -148,7 +149,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return [settings.empty_loss(x), *(g for g, wants in zip(grads, wanted, strict=True) if wants)]
 
 
-@torch.library.custom_op("clopt::chain", mutates_args=(), **_TAGS)
+@torch.library.custom_op("clopt::chain", mutates_args=(), schema=_CHAIN_SCHEMA, **_TAGS)
 def _multiplied(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
     kernels.multiply(copies := [grad.clone() for grad in grads], upstream)
     return copies

@@ -7,7 +7,6 @@ output layer returns a stand-in, and its loss function is one that takes the sta
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -57,11 +56,11 @@ def _forwards(model: Any) -> list[object]:
 
 
 def _fusing(signature: inspect.Signature) -> Callable[..., Any]:
-    names = list(signature.parameters)[1:]
+    place = [*signature.parameters, "labels"].index("labels") - 1
 
     # It finds all else on `self`, so that a deep copy of the model has a forward of its own.
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        labels = keywords.get("labels", dict(zip(names, arguments, strict=False)).get("labels"))
+        labels = arguments[place] if place < len(arguments) else keywords.get("labels")
         if labels is None or not self.training:
             return self._unfused_forward(*arguments, **keywords)
         return _call(self, self._unfused_forward, linear_cross_entropy, arguments, keywords)
@@ -91,9 +90,10 @@ def _call(
         output = forward(*arguments, **keywords)
     finally:
         for (owner, name, _), value in zip(swaps, before, strict=True):
-            vars(owner)[name] = value
             if value is _ABSENT:
-                object.__delattr__(owner, name)
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
     if not taken:
         refuse("it does not take it from its loss_function")
     if isinstance(output, Mapping):
@@ -115,7 +115,7 @@ def _stand_ins(model: Any) -> list[tuple[nn.Module, str, object]]:
         if isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward:
             own = vars(layer).get(name)
             if own is None or getattr(own, "__func__", None) is nn.Linear.forward:
-                swaps.append((layer, name, partial(Logits.of, layer)))
+                swaps.append((layer, name, Logits.maker(layer)))
     return swaps
 
 

@@ -1,5 +1,6 @@
 """A stand-in for a model's logits, which notes what is done to them and computes nothing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -36,11 +37,16 @@ class Logits:
         self.head, self._outer, self._inner = head, outer, inner
         self.device = head.input.device
 
-    @classmethod
-    def of(cls, layer: nn.Linear, input: Tensor) -> "Logits":
-        if not isinstance(input, Tensor):
-            refuse("its output layer has an adapter, or is several layers")
-        return cls(Head(input, layer.weight, layer.bias))
+    @staticmethod
+    def maker(layer: nn.Linear) -> Callable[[Tensor], "Logits"]:
+        """A `forward` for the layer. For each new `partial`, torch.compile would compile again."""
+
+        def forward(input: Tensor) -> Logits:
+            if not isinstance(input, Tensor):
+                refuse("its output layer has an adapter, or is several layers")
+            return Logits(Head(input, layer.weight, layer.bias))
+
+        return forward
 
     def folded(self) -> tuple[Head, float | None]:
         """The same logits as a layer with nothing after it but a softcap."""
