@@ -17,7 +17,7 @@ from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.overlap import refuse_overlap
-from clopt._tensors.tensor import Tensor, describe, is_array, require_shape
+from clopt._tensors.tensor import Addresses, Tensor, describe, is_array, require_shape
 from clopt._tensors.view import View
 
 Reduction = Literal["mean", "sum", "none"]
@@ -31,7 +31,8 @@ def checked_reduction(reduction: Any) -> Reduction:
 class LossCall:
     """`arrays` holds the call's tensors by the names that the kernel and errors use.
 
-    An adapter brings the memory for the result too, as "loss" or "losses".
+    An adapter gives the `device`, and the memory for the result too, as "loss" or "losses". It
+    sees to it that what is written overlaps nothing, but `grad` may be the input itself.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class LossCall:
                 self.arrays["upstream"] = grad_scale
         else:
             self.arguments["grad_scale"] = _checks.number("grad_scale", grad_scale)
-        self.device = device_for(self.arrays.values(), device)
+        self.device, self._adapted = device_for(self.arrays.values(), device), bool(device)
         if not (is_array(self.input) and self.input.dtype.isnative):
             describe(self.device, self.name, self.input)
         self.arithmetic: DType = arithmetic(self.input.dtype)
@@ -113,10 +114,11 @@ class LossCall:
                 tensors["grad"] = grad
             place(bindings, {name: tensors[name] for name in self.arrays})
 
+        arrays = list(self.arrays.values())
         result = run_shared(
             self.device,
             (purpose, self.reduction, *self.arrays, bool(self._beside)),
-            list(self.arrays.values()),
+            Addresses.where_possible(arrays) if self._adapted else arrays,
             gather,
             lambda plan, views: fill(plan, dict(zip(self.arrays, views, strict=True))),
             self.arguments,

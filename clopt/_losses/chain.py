@@ -12,12 +12,12 @@ from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
 from clopt._ops import elementwise
 from clopt._tensors.bindings import Bindings
-from clopt._tensors.tensor import describe
+from clopt._tensors.tensor import Addresses, describe
 from clopt._tensors.view import View
 
 
 def chain(device: Device, upstream: Any, grads: Sequence[Any]) -> None:
-    """In place. `upstream` is one number, of the loss's dtype."""
+    """In place. `upstream` is one number, of the loss's dtype, and none of them overlap."""
 
     def gather(bindings: Bindings) -> None:
         bindings.add(describe(device, "the upstream gradient", upstream))
@@ -25,7 +25,7 @@ def chain(device: Device, upstream: Any, grads: Sequence[Any]) -> None:
             bindings.add(describe(device, "grad", grad, writes=True), writes=True)
 
     with guard:
-        run_shared(device, "chain", [upstream, *grads], gather, _fill, {})
+        run_shared(device, "chain", Addresses.where_possible([upstream, *grads]), gather, _fill, {})
 
 
 def _fill(plan: Plan, views: list[View]) -> None:

@@ -51,6 +51,14 @@ class Addresses(NamedTuple):
     layouts: tuple[Layout | None, ...]  # None for an absent array
     addresses: "ArrayType[int]"  # of those that are present
 
+    @classmethod
+    def where_possible(cls, arrays: Sequence[Any]) -> "Addresses | Sequence[Any]":
+        """For arrays of one kind."""
+        if not isinstance(arrays[0], AddressedArray):
+            return arrays
+        layouts = tuple([layout_of(each.shape, each.strides, each.dtype) for each in arrays])
+        return cls(layouts, ArrayType("Q", [each.address for each in arrays]))
+
     def arrays(self, device: Device) -> list[AddressedArray | None]:
         rest = iter(self.addresses)
         return [

@@ -16,6 +16,10 @@ class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
     """Programs look for either."""
 
 
+def current_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)  # The public way makes an object.
+
+
 class TorchStream(CudaStream):
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda" or torch.version.hip:
@@ -30,7 +34,7 @@ class TorchStream(CudaStream):
         return TensorArray.over(self, memory, shape, dtype, strides)
 
     def _current(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)  # The public way makes an object.
+        return current_stream(self._index)
 
     def _allocate(self, nbytes: int, stream: int) -> Block:
         try:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from clopt._devices.arrays import AddressedArray
 from clopt._devices.choice import host_queue
 from clopt._devices.device import Device
 from clopt._devices.opencl import device_of
 from clopt._devices.ptx import UnavailableError
 from clopt.torch import _views as views
-from clopt.torch._array import TensorArray
-from clopt.torch._cuda import TorchStream
+from clopt.torch._cuda import TorchStream, current_stream
 
 
 def on_host(where: torch.device) -> bool:
@@ -25,8 +25,7 @@ def device_at(where: torch.device, remedy: str) -> Device:
     if on_host(where):
         return device_of(host_queue())
     try:
-        stream = torch.cuda.current_stream(where) if where.type == "cuda" else None
-        return _stream_of(where, stream)
+        return _stream_of(where, where.type == "cuda" and current_stream(where.index))
     except UnavailableError as error:
         raise ValueError(f"clopt cannot reach {where}: {error.args[0]}; {remedy}") from None
 
@@ -39,12 +38,14 @@ def _stream_of(where: torch.device, _: object) -> Device:
 
 def arrays_of(device: Device, tensors: Iterable[torch.Tensor]) -> list[Any]:
     """The same memory, as the core takes it. Keep the tensors for as long."""
-    return [
-        views.host_array(views.layout(tensor), tensor.data_ptr())
-        if on_host(tensor.device)
-        else TensorArray(device, tensor)
-        for tensor in tensors
-    ]
+    arrays: list[Any] = []
+    for tensor in tensors:
+        form, address = views.layout(tensor), tensor.data_ptr()
+        if on_host(tensor.device):
+            arrays.append(views.host_array(form, address))
+        else:
+            arrays.append(AddressedArray(device, address, form.shape, form.strides, form.dtype))
+    return arrays
 
 
 def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:

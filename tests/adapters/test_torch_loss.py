@@ -158,6 +158,7 @@ def test_only_inplace_overwrites_and_never_a_leaf(where, dtype):
     logits = leaf * 1
     with torch.no_grad():
         cross_entropy(logits, target, inplace=True)
+    cross_entropy(logits, target, logits[0].detach(), inplace=True).backward()
     assert logits.equal(values)
     (grad,) = torch.autograd.grad(cross_entropy(logits, target, inplace=True), logits)
     assert grad.data_ptr() == logits.data_ptr()

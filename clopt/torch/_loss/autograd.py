@@ -108,7 +108,7 @@ def _evaluate(
     if len(inputs) > 1:
         return chunks.evaluate(inputs, target, weight, upstream, wanted, settings)
     (logits,) = inputs
-    overwrite = overwrite and wanted[0] and not (views.layout(logits).repeats or logits.is_neg())
+    overwrite = overwrite and wanted[0] and _can_be_written(logits, target, weight)
     grad = None
     if wanted[0]:
         grad = logits.detach() if overwrite else reach.in_huge_pages(torch.empty_like(logits))
@@ -118,6 +118,11 @@ def _evaluate(
     if overwrite:  # Another node that has saved the logits will now say so.
         torch.autograd.graph.increment_version(logits)
     return [loss] if grad is None else [loss, grad]
+
+
+def _can_be_written(logits: Tensor, *others: Tensor | None) -> bool:
+    shared = any(each is not None and torch._C._is_alias_of(logits, each) for each in others)
+    return not (shared or views.layout(logits).repeats or logits.is_neg())
 
 
 # Where torch.compile gives up on a caller, it would still try what that calls.
