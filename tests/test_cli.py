@@ -67,5 +67,5 @@ def test_bench_of_training(capsys):
     assert "GPT-2, compiled" not in rows
     assert rows["GPT-2"]["peers_ms"]["torch fused"] > 0
     assert rows["linear cross-entropy, 50257 classes"]["peers_ms"]["torch"] > 0
-    memory = {"ms": 2, "peers_ms": {"torch": 3}, "peak_mib": 10, "peers_peak_mib": {"torch": 20}}
-    assert line(rows["GPT-2"] | memory).endswith("clopt in 10 MiB, torch 3.00 (1.50x) in 20 MiB")
+    memory = {"peak_mib": 10, "peers_peak_mib": {"torch": 20}}
+    assert line(rows["GPT-2"] | memory).endswith("peak memory, MiB: clopt 10.0, torch 20.0")

@@ -4,6 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -77,9 +78,8 @@ class Bench:
             return []
         from clopt._bench import training
 
-        others = training.measured(
-            self._torch_device, workload, lambda trial: medians([trial], self._rounds)[0]
-        )
+        timed = partial(medians, rounds=self._rounds)
+        others = training.measured(self._torch_device, workload, timed)
         if (own := others.pop("clopt", None)) is None:
             return []
         row = {"workload": workload.name, "gb_per_s": 0.0, "share_of_copy": 0.0} | own

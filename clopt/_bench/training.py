@@ -25,36 +25,50 @@ _IN_A_ROW = 3  # As in training, the host may run ahead into the next.
 def measured(
     device: torch.device,
     workload: Iteration | Head,
-    timed: Callable[[Trial], tuple[float, float]],
+    medians: Callable[[list[Trial]], list[tuple[float, float]]],
 ) -> dict[str, dict[str, float]]:
-    """Each contender's figures. They come one after another, so that each has the whole card."""
-    found = {}
+    """Each contender's figures."""
+    runs, figures = {}, {}
     for name, build in _contenders(device, workload):
         try:
-            found[name] = _figures(device, build, timed)
+            runs[name], figures[name] = (
+                _on_card(device, build) if device.type == "cuda" else (build(), {})
+            )
         except torch.OutOfMemoryError:
-            warnings.warn(f"{workload.name}: {name} does not fit on this card", stacklevel=1)
-    return found
-
-
-def _figures(
-    device: torch.device, build: Callable[[], Run], timed: Callable[[Trial], tuple[float, float]]
-) -> dict[str, float]:
-    gc.collect()
-    if on_card := device.type == "cuda":
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-    (run := build())()
-    if on_card:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    count = _IN_A_ROW if on_card else 1
-    ms, host_ms = timed(Trial(lambda: [run() for _ in range(count)], waiter(device)))
-    figures = {"ms": ms / count, "host_ms": host_ms / count}
-    if on_card:
-        figures["peak_mib"] = (torch.cuda.max_memory_allocated(device) - before[0]) / 2**20
-        figures["reserved_mib"] = (torch.cuda.max_memory_reserved(device) - before[1]) / 2**20
+            warnings.warn(f"{workload.name}: {name} does not fit beside the others", stacklevel=1)
+    count = _IN_A_ROW if device.type == "cuda" else 1
+    trials = [Trial(partial(_repeat, run, count), waiter(device)) for run in runs.values()]
+    for own, (ms, host_ms) in zip(figures.values(), medians(trials), strict=True):
+        own |= {"ms": ms / count, "host_ms": host_ms / count}
     return figures
+
+
+def _repeat(run: Run, count: int) -> None:
+    for _ in range(count):
+        run()
+
+
+def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[str, float]]:
+    """With its memory, and the time for which the card is busy, which no slow host can blur."""
+    gc.collect()
+    torch.cuda.set_device(device)
+    torch.cuda.empty_cache()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    (run := build())()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    _repeat(run, _IN_A_ROW)
+    torch.cuda.synchronize()
+    cuda = torch.profiler.ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=[cuda], acc_events=True) as profile:
+        _repeat(run, _IN_A_ROW)
+        torch.cuda.synchronize()
+    work = [event for event in profile.key_averages() if not event.is_user_annotation]
+    return run, {
+        "busy_ms": sum(event.self_device_time_total for event in work) / 1e3 / _IN_A_ROW,
+        "peak_mib": (torch.cuda.max_memory_allocated() - allocated) / 2**20,
+        "reserved_mib": (torch.cuda.max_memory_reserved() - reserved) / 2**20,
+    }
 
 
 def _contenders(
@@ -130,7 +144,6 @@ def _iteration(device: torch.device, iteration: Iteration, kind: Any, head: Line
         return head(features(inputs).flatten(0, 1), weight, target)
 
     if iteration.compiled:
-        torch.compiler.reset()
         forward = torch.compile(forward, fullgraph=True)
 
     def run() -> None:

@@ -73,16 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def line(row: Mapping[str, Any]) -> str:
-    peaks = row.get("peers_peak_mib", {})
-    peers = [
-        f"{name} {ms:.2f} ({ms / row['ms']:.2f}x)"
-        + (f" in {peaks[name]:.0f} MiB" if name in peaks else "")
-        for name, ms in row["peers_ms"].items()
-    ]
-    if "peak_mib" in row:
-        peers.insert(0, f"clopt in {row['peak_mib']:.0f} MiB")
+    peers = (f"{name} {ms:.2f} ({ms / row['ms']:.2f}x)" for name, ms in row["peers_ms"].items())
     moves = row["gb_per_s"] > 0  # Under autograd, no one count of bytes is the right one.
-    return _COLUMNS.format(
+    text = _COLUMNS.format(
         row["workload"],
         f"{row['ms']:.3f}",
         f"{row['host_ms']:.3f}",
@@ -90,3 +83,8 @@ def line(row: Mapping[str, Any]) -> str:
         f"{row['share_of_copy']:.0%}" * moves,
         ", ".join(peers),
     ).rstrip()
+    for key, title in {"busy_ms": "card busy, ms", "peak_mib": "peak memory, MiB"}.items():
+        if key in row:
+            figures = {"clopt": row[key]} | row[f"peers_{key}"]
+            text += f"\n  {title}: " + ", ".join(f"{n} {x:.1f}" for n, x in figures.items())
+    return text

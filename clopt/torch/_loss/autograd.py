@@ -121,7 +121,8 @@ def _evaluate(
 
 
 def _can_be_written(logits: Tensor, *others: Tensor | None) -> bool:
-    shared = any(each is not None and torch._C._is_alias_of(logits, each) for each in others)
+    storage = logits.untyped_storage()
+    shared = any(each is not None and each.untyped_storage() is storage for each in others)
     return not (shared or views.layout(logits).repeats or logits.is_neg())
 
 
