@@ -116,22 +116,8 @@ class Stub:
         self._name = f"{_PREFIX}{next(_numbers)}"
         _stubs[self._name] = self
 
-    def schedule(
-        self,
-        written: Sequence[Tensor],
-        read: Sequence[Tensor],
-        gradient: Callable[..., Tensor] | None = None,
-    ) -> list[Tensor]:
-        """The written tensors as they are after the call.
-
-        `gradient` takes that of the first written tensor, and all that are read. It returns that
-        of the first of those.
-        """
-
-        def backward(upstream: UOp, call: UOp) -> tuple[UOp | None, ...]:
-            assert gradient is not None
-            grad = gradient(Tensor(upstream), *map(Tensor, call.src[1 + len(written) :]))
-            return *[None] * len(written), grad.uop, *[None] * (len(read) - 1)
+    def schedule(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
+        """The written tensors as they are after the call."""
 
         def kernel(*placeholders: UOp) -> Any:
             # Never compiled. tinygrad passes only the buffers that a kernel mentions.
@@ -144,8 +130,26 @@ class Stub:
             stores = [first.store(values[0].cast(first.dtype)) for first in firsts[: len(written)]]
             return UOp.sink(*stores, arg=KernelInfo(name=self._name, opts_to_apply=()))
 
-        after = Tensor.custom_kernel(*written, *read, fxn=kernel, grad_fxn=gradient and backward)
-        return after[: len(written)]
+        return Tensor.custom_kernel(*written, *read, fxn=kernel, grad_fxn=_refuse)[: len(written)]
+
+
+def _refuse(*_: object, **__: object) -> None:
+    raise RuntimeError("clopt's kernels have no second derivative; use tinygrad's own there")
+
+
+def with_gradient(
+    value: Tensor, source: Tensor, saved: Sequence[Tensor], gradient: Callable[..., Tensor]
+) -> Tensor:
+    """The value. `gradient` takes its gradient and the saved tensors, and returns the source's.
+
+    A stub's own result would lose its graph as soon as someone read it.
+    """
+
+    def backward(upstream: UOp, call: UOp) -> tuple[UOp | None, ...]:
+        grad = gradient(Tensor(upstream), *map(Tensor, call.src[3:]))
+        return None, grad.uop, *[None] * len(saved)
+
+    return value.call(source, *saved, fxn=value.uop.param_like(0), grad_fxn=backward)
 
 
 class Arrays:

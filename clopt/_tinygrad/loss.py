@@ -37,16 +37,22 @@ def cross_entropy(
     real = dtypes.float64 if logits.dtype == dtypes.float64 else dtypes.float32
     if isinstance(weight, list | tuple):
         weight = Tensor(list(weight), dtype=real, device=device)
+    if (
+        isinstance(targets, Tensor)
+        and dtypes.is_int(targets.dtype)
+        and targets.dtype not in _INDICES
+    ):
+        targets = targets.cast(dtypes.int64)  # as tinygrad's own data sets' uint8
     inputs = _checked(device, logits=logits, targets=targets, weight=weight)
     rows = logits.shape[:-1]
     shape = rows if reduction == "none" else ()
     if not logits.numel():  # tinygrad has no buffer for nothing.
         return logits.cast(real).sum(-1 if reduction == "none" else None)
 
-    def schedule(written: dict[str, Tensor], read: dict[str, Tensor], *gradient: Any) -> Tensor:
+    def schedule(written: dict[str, Tensor], read: dict[str, Tensor]) -> Tensor:
         forms = tuple((name, t.shape, t.dtype) for name, t in (written | read).items())
         stub = _stub(device, options, forms)
-        return stub.schedule(list(written.values()), list(read.values()), *gradient)[0]
+        return stub.schedule(list(written.values()), list(read.values()))[0]
 
     def empty_loss() -> Tensor:
         return Tensor.empty(shape, dtype=real, device=device)
@@ -56,13 +62,10 @@ def cross_entropy(
         grad = Tensor.empty(logits.shape, dtype=logits.dtype, device=device)
         factors = {"upstream": upstream.cast(real).expand(rows).clone(device)}
         read_again = dict(zip(inputs, read, strict=True)) | factors
-        return schedule({"grad": grad, "loss": empty_loss()}, read_again, _no_second_derivative)
+        return schedule({"grad": grad, "loss": empty_loss()}, read_again)
 
-    return schedule({"loss": empty_loss()}, inputs, gradient)
-
-
-def _no_second_derivative(*_: Tensor) -> Tensor:
-    raise RuntimeError("clopt's cross-entropy has no second derivative; use tinygrad's own there")
+    loss = schedule({"loss": empty_loss()}, inputs)
+    return internals.with_gradient(loss, logits, list(inputs.values()), gradient)
 
 
 def _device_of(logits: Tensor) -> str:

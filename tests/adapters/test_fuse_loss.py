@@ -44,7 +44,7 @@ def tiny(family="llama"):
 
 def assert_trains_alike(fused, own, **keywords):
     got, wanted = (model(TOKENS, labels=LABELS, **keywords) for model in (fused, own))
-    assert got.logits is None and "logits" not in got
+    assert got.logits is None
     torch.testing.assert_close(got.loss, wanted.loss)
     grads = [
         torch.autograd.grad(output.loss, [p for p in model.parameters() if p.requires_grad])
@@ -81,7 +81,7 @@ def test_all_else_is_untouched(tmp_path):
     assert torch.get_rng_state().equal(state) and all(each.training for each in model.modules())
     assert inspect.signature(model.forward) == inspect.signature(own.forward)
     loss, logits, *_ = model(TOKENS, labels=LABELS, return_dict=False)
-    assert loss.requires_grad and logits is None
+    assert loss.requires_grad and logits is model(TOKENS, labels=LABELS)[1] is None
     assert model(TOKENS).logits.equal(own(TOKENS).logits)
     got, wanted = (each.eval()(TOKENS, labels=LABELS) for each in (model, own))
     assert got.loss == wanted.loss and got.logits.equal(wanted.logits)
@@ -94,6 +94,39 @@ def test_all_else_is_untouched(tmp_path):
     for each in (model, loaded, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         torch.testing.assert_close(each.state_dict(), own.state_dict(), rtol=0, atol=0)
         assert each(TOKENS, labels=LABELS).loss == wanted.loss
+
+
+def test_fusing_does_not_run_the_body():
+    """In evaluation, this one halves some of its weights."""
+    config = transformers.RwkvConfig(vocab_size=37, hidden_size=8, num_hidden_layers=8)
+    model = transformers.RwkvForCausalLM(config)
+    torch.nn.init.ones_(model.rwkv.blocks[7].attention.output.weight)
+    own = copy.deepcopy(model)
+    torch.testing.assert_close(fuse_loss(model).state_dict(), own.state_dict(), rtol=0, atol=0)
+
+
+def test_an_output_layer_outside_autocast():
+    def wide(model):
+        plain = torch.autocast(DEVICE, enabled=False)
+        model.lm_head.register_forward_pre_hook(lambda *_: plain.__enter__() and None)
+        model.lm_head.register_forward_hook(lambda *_: plain.__exit__(None, None, None) or None)
+        return model
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        got, wanted = (m(TOKENS, labels=LABELS) for m in (fuse_loss(wide(tiny())), wide(tiny())))
+    torch.testing.assert_close(got.loss, wanted.loss)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_accelerate_unwraps_it(first):
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16")
+    prepare = accelerator.prepare
+    model = prepare(fuse_loss(tiny())) if first else fuse_loss(prepare(tiny()))
+    assert model(TOKENS, labels=LABELS).logits is None
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    accelerate.state.AcceleratorState._reset_state(True)
+    torch.testing.assert_close(*(m(TOKENS, labels=LABELS).loss for m in (model, tiny())))
 
 
 def test_a_copy_has_its_own_weights():
@@ -176,7 +209,7 @@ def test_other_changes_to_the_logits_are_refused_whenever_they_come(change):
     for model in (tiny(), fuse_loss(tiny())):
         hook = model.lm_head.register_forward_hook(lambda _, __, logits: change(logits))
         with hook, pytest.raises(ValueError, match="more with its logits"):
-            fuse_loss(model)(TOKENS, labels=LABELS)
+            model(TOKENS, labels=LABELS) if "forward" in vars(model) else fuse_loss(model)
         assert model(TOKENS).logits.equal(tiny()(TOKENS).logits)
 
 
@@ -191,6 +224,9 @@ def test_other_losses_and_layers_are_refused(monkeypatch):
     (model := tiny()).loss_function = loss_utils.ForMaskedLMLoss
     with pytest.raises(ValueError, match="its loss_function is not"):
         fuse_loss(model)
+    (model := fuse_loss(tiny())).lm_head.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="backward hook"):
+        model(TOKENS, labels=LABELS)
     with pytest.raises(TypeError, match="model is a Linear"):
         fuse_loss(torch.nn.Linear(2, 2))
     smoothed = partial(torch.nn.functional.cross_entropy, label_smoothing=0.5)

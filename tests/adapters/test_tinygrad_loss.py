@@ -6,7 +6,7 @@ import torch
 from support import normal
 from test_tinygrad import on_opencl  # noqa: F401
 from test_torch_loss import ALL, unfused
-from tinygrad import Tensor, TinyJit, Variable, dtypes
+from tinygrad import GlobalCounters, Tensor, TinyJit, Variable, dtypes
 
 import clopt.tinygrad
 from clopt.tinygrad import cross_entropy
@@ -78,6 +78,22 @@ def test_probabilities_constants_and_no_rows():
     assert cross_entropy(Tensor.ones(3, 4), zeros).item() == pytest.approx(np.log(4))
     assert cross_entropy(Tensor.ones(0, 4), zeros[:0]).item() == 0
     assert np.isnan(cross_entropy(Tensor.ones(3, 4), zeros + 4).item())
+
+
+def test_a_loss_that_was_read_keeps_its_gradient():
+    x = Tensor(LOGITS).realize()
+    loss = cross_entropy(x * 2, Tensor(TARGETS.astype(np.uint8)))
+    wanted, grad = reference(LOGITS * 2, TARGETS, 2.0)
+    assert_near(loss, wanted)
+    assert_near(loss.gradient(x)[0], grad)
+
+
+def test_the_logits_are_made_once_and_never_copied():
+    x, w, targets = (Tensor(each).realize() for each in (LOGITS, LOGITS[0].T, TARGETS % 5))
+    loss = cross_entropy(logits := x @ w, targets)
+    GlobalCounters.reset()
+    loss.realize(*loss.gradient(logits))
+    assert GlobalCounters.kernel_count == 6  # the product, our two, and three for single numbers
 
 
 def test_training_follows_tinygrads_own_loss():

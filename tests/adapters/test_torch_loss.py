@@ -5,13 +5,14 @@ from functools import partial
 import pytest
 import torch
 from streams import stream, stream_named  # noqa: F401
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import clopt
 from clopt.torch import cross_entropy, linear_cross_entropy
-from clopt.torch._loss import chunks
+from clopt.torch._loss import autograd, chunks, kernels
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 ROWS, FEATURES, CLASSES = 21, 8, 37
@@ -188,6 +189,23 @@ def test_activation_checkpointing(where, reentrant):
     check(ours, unfused_linear, layer(where), labels(where, ROWS))
 
 
+def test_inplace_spares_what_a_checkpoint_needs(where):
+    ours = partial(
+        checkpoint, lambda x, y: cross_entropy(x.tanh(), y, inplace=True), use_reentrant=False
+    )
+    x = random(where, ROWS, CLASSES)
+    check(ours, lambda x, y: unfused(x.tanh(), y), [x], labels(where, ROWS))
+
+
+def test_a_traced_graph_holds_the_kernels(where):
+    def both(x, target):
+        return (loss := cross_entropy(x, target)), *torch.autograd.grad(loss / 2, x)
+
+    x, target = random(where, ROWS, CLASSES), labels(where, ROWS)
+    traced = make_fx(both)(x, target)
+    torch.testing.assert_close(traced(x.detach() * 2, target), both(x * 2, target))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(where, dtype):
     def apart(x, w, b, target):
@@ -236,6 +254,9 @@ class Work(TorchDispatchMode):
         self.multiplications = self.largest = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function is torch.ops.clopt.cross_entropy.default:
+            with self:  # to look inside
+                return autograd._evaluate(*arguments[:5], kernels.Settings(*arguments[5:]))
         result = function(*arguments, **options or {})
         if "mm" in function.__name__:
             a, b = [each for each in arguments if isinstance(each, torch.Tensor)][-2:]

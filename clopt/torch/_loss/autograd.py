@@ -31,8 +31,23 @@ def differentiable(
         # A compiled graph may not multiply in place, and a copy of all logits costs more.
         and not (torch.compiler.is_compiling() and len(inputs) == 1)
     )
+    overwrite = overwrite and not (_is_recorded() or _has_saved_tensor_hooks())
     apply: Callable[..., Tensor] = _Loss.apply
     return apply(settings, wanted, early, overwrite, target, weight, *inputs)
+
+
+def _is_recorded() -> bool:
+    """A tracer sees operators, and would miss a kernel that was launched beside them."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _has_saved_tensor_hooks() -> bool:
+    """With those, as in checkpointing, a node that saved the logits would not notice a change."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 class _Loss(torch.autograd.Function):
@@ -56,13 +71,12 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         settings, wanted, early, overwrite = ctx.call
-        compiling = torch.compiler.is_compiling()
-        if not compiling and torch.is_grad_enabled():
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             raise RuntimeError(
                 "clopt's cross-entropy has no second derivative, and create_graph=True asks for "
                 f"one; {kernels.INSTEAD}"
             )
-        last_use = not (compiling or torch._C._autograd._get_current_graph_task_keep_graph())
+        last_use = not (_is_recorded() or torch._C._autograd._get_current_graph_task_keep_graph())
         saved = ctx.saved_tensors
         if not early:
             target, weight, *inputs = saved
@@ -87,7 +101,7 @@ def _run(
     overwrite: bool,
 ) -> list[Tensor]:
     """The loss, and each wanted gradient."""
-    if torch.compiler.is_compiling():
+    if _is_recorded():
         return list(_operator(list(inputs), target, weight, upstream, list(wanted), *settings))
     return _untraced(inputs, target, weight, upstream, wanted, settings, overwrite)
 

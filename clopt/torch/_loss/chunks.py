@@ -1,5 +1,6 @@
 """The output layer and its loss, a chunk of rows at a time: torch's products around our kernel."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,16 @@ class Tuning(NamedTuple):
     nbytes: int  # of logits at a time
     rows: int  # Chunks hold a multiple of so many.
     classes: int  # So do the products, but for a small last one.
+
+    def height(self, rows: int, row_bytes: int) -> int:
+        """Of a chunk, so that there are as few as can be, and all about equal."""
+        most = max(self.nbytes // (row_bytes * self.rows), 1) * self.rows
+        chunks = max(math.ceil(rows / most), 1)
+        return _rounded_up(max(math.ceil(rows / chunks), 1), self.rows)
+
+    def spans(self, classes: int) -> list[slice]:
+        cut = classes - classes % self.classes
+        return [slice(start, end) for start, end in ((0, cut), (cut, classes)) if start < end]
 
 
 HOST = Tuning(2**27, 16, 1)
@@ -83,15 +94,15 @@ class _Layer:
         self._weight, *self._bias = (parameter.to(dtype) for parameter in parameters)
         tuning = HOST if reach.on_host(self._weight.device) else CARD
         classes = len(self._weight)
-        pitch, body = _rounded_up(classes, tuning.classes), classes - classes % tuning.classes
-        self._spans = [slice(a, b) for a, b in ((0, body), (body, classes)) if a < b]
-        most = max(tuning.nbytes // (pitch * dtype.itemsize * tuning.rows), 1) * tuning.rows
-        count = _rounded_up(rows, most) // most
-        self._height = _rounded_up(-(-rows // max(count, 1)), tuning.rows)
+        pitch = _rounded_up(classes, tuning.classes)
+        self._height, self._spans = (
+            tuning.height(rows, pitch * dtype.itemsize),
+            tuning.spans(classes),
+        )
         self._buffer = self._fresh((min(self._height, rows), pitch), dtype)[:, :classes]
 
         # A sum over chunks in 16 bits would be rounded once for each.
-        least = torch.float32 if count > 1 else dtype
+        least = torch.float32 if rows > self._height else dtype
         self._sums = [
             self._fresh(each.shape, torch.promote_types(each.dtype, least)) if wants else None
             for each, wants in zip(parameters, wanted, strict=True)
@@ -103,7 +114,7 @@ class _Layer:
         return reach.in_huge_pages(make(shape, dtype=dtype))
 
     def chunks(self) -> list[slice]:
-        starts = range(0, self._rows, max(self._height, 1))
+        starts = range(0, self._rows, self._height)
         return [slice(start, start + self._height) for start in starts]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,7 +127,7 @@ class _Layer:
         return logits
 
     def backward(self, x: Tensor, dx: Tensor | None, first: bool) -> None:
-        dw, db, *_ = *self._sums, None
+        dw, db = self._sums[0], self._sums[1] if self._bias else None
         for span in self._spans:
             grad = self._buffer[: len(x), span]
             if dx is not None:
@@ -134,10 +145,11 @@ class _Layer:
 
 def _product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """Add a product to a total, which may be wider, and holds nothing before the first."""
+    beta = 0 if first else 1
     if total.dtype == a.dtype:
-        torch.addmm(total, a, b, beta=not first, out=total)
+        torch.addmm(total, a, b, beta=beta, out=total)
     elif total.is_cuda and torch.__version__ >= "2.8":
-        torch.addmm(total, a, b, total.dtype, beta=not first, out=total)
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     else:
         narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
         (total.copy_ if first else total.add_)(narrow)

@@ -1,5 +1,6 @@
 """The two losses as users call them. torch.compile traces this, so it reads no tensor's values."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -77,13 +78,15 @@ def linear_cross_entropy(
         _require_shape("linear_bias", linear_bias, (classes,), "the classes of linear_weight")
     dtype = _product_dtype(inputs)
     settings = Settings(dtype, reduction, ignore_index, label_smoothing, z_loss, softcap)
-    inputs["input"] = input[None].flatten(0, -2)
-    target = _widened(target)[None].flatten(0, len(rows))
+    count = math.prod(rows)
+    inputs["input"] = input.reshape(count, input.shape[-1])
+    target = _widened(target).reshape(count, *target.shape[len(rows) :])
     loss = differentiable(list(inputs.values()), target, weight, settings)
     return loss.view(rows) if reduction == "none" else loss
 
 
 def _check(inputs: dict[str, Tensor], target: Tensor, weight: Tensor | None) -> None:
+    input = inputs["input"]
     constants = {"target": target} if weight is None else {"target": target, "weight": weight}
     for label, tensor in {**inputs, **constants}.items():
         if not isinstance(tensor, Tensor):
@@ -94,12 +97,12 @@ def _check(inputs: dict[str, Tensor], target: Tensor, weight: Tensor | None) -> 
         if tensor.dtype not in dtypes:
             names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise TypeError(f"{label} has dtype {tensor.dtype}; convert it to one of {names}")
-        if tensor.device != (where := inputs["input"].device):
-            raise ValueError(f"{label} is on {tensor.device} and input on {where}; move it there")
+        if tensor.device != input.device:
+            raise ValueError(f"{label} is on {tensor.device} and input on {input.device}; move it")
         if label in constants and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{label} requires a gradient, and would get none; detach it")
-    if where.type not in ("cpu", "cuda"):
-        raise ValueError(f"input is on {where}, which clopt cannot reach; {INSTEAD}")
+    if input.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"input is on {input.device}, which clopt cannot reach; {INSTEAD}")
 
 
 def _check_shapes(logits: Sequence[int], axis: int, target: Tensor, weight: Tensor | None) -> None:

@@ -10,7 +10,7 @@ _REFUSAL = "fuse_loss cannot match this model's loss: {}; train it without"
 _MORE = "it does more with its logits than scale and cap them ({})"
 
 
-class _AbsentError(ValueError, AttributeError):
+class UnsupportedUseError(ValueError, AttributeError):
     """`hasattr` has to get its answer."""
 
 
@@ -24,6 +24,7 @@ class Head(NamedTuple):
     input: Tensor
     weight: Tensor
     bias: Tensor | None
+    autocast: torch.dtype | None  # as it was when the layer was called
 
 
 class Logits:
@@ -44,7 +45,9 @@ class Logits:
         def forward(input: Tensor) -> Logits:
             if not isinstance(input, Tensor):
                 refuse("its output layer has an adapter, or is several layers")
-            return Logits(Head(input, layer.weight, layer.bias))
+            kind = input.device.type
+            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            return Logits(Head(input, layer.weight, layer.bias, autocast))
 
         return forward
 
@@ -52,10 +55,10 @@ class Logits:
         """The same logits as a layer with nothing after it but a softcap."""
         softcap = None if self._inner is None else abs(self._outer)
         scale = self._outer if self._inner is None else self._outer * self._inner
-        x, weight, bias = self.head
+        x, weight, bias, autocast = self.head
         if abs(scale - 1) > 1e-12:
             x, bias = x * scale, None if bias is None else bias * scale
-        return Head(x, weight, bias), softcap
+        return Head(x, weight, bias, autocast), softcap
 
     def __mul__(self, factor: object) -> "Logits":
         if not isinstance(factor, int | float):
@@ -79,7 +82,7 @@ class Logits:
         refuse(_MORE.format("arithmetic or indexing"))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _AbsentError(_REFUSAL.format(_MORE.format(name)))
+        raise UnsupportedUseError(_REFUSAL.format(_MORE.format(name)))
 
     @classmethod
     def __torch_function__(
