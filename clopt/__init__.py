@@ -32,7 +32,7 @@ else:
         l1_loss,
         mse_loss,
     )
-    from clopt._optim.builtin.adam import LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
+    from clopt._optim.builtin.adam import ADOPT, LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
     from clopt._optim.builtin.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
     from clopt._optim.builtin.schedule_free import ScheduleFreeAdamW
     from clopt._optim.builtin.sgd import ASGD, LARS, SGD
@@ -41,6 +41,7 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ADOPT",
     "ASGD",
     "LAMB",
     "LARS",

@@ -5,6 +5,9 @@ from typing import Any
 
 from clopt._optim.optimizer import Optimizer, signature_of
 
+# Programs had their own optimizers of these names before clopt did.
+_GIVE_WAY = frozenset({"ADOPT"})
+
 _twins: dict[tuple[type, type], type] = {}
 
 
@@ -21,11 +24,13 @@ def built_in() -> list[str]:
 
 
 def named(module: str, name: str) -> type[Optimizer]:
-    """Built-in names always mean the built-in optimizers; among users' own, the latest wins."""
+    """Most built-in names mean the built-in optimizers; among users' own, the latest wins."""
     found = [kind for kind in descendants() if kind.__name__ == name]
     if not found:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return found[0] if name in built_in() else found[-1]
+    ours = [kind for kind in found if kind.__module__.startswith("clopt.")]
+    users = [kind for kind in found if kind not in ours]
+    return ((users or ours) if name in _GIVE_WAY else (ours or users))[-1]
 
 
 def by_keyword(

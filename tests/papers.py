@@ -30,10 +30,37 @@ def RMSprop(p, g, s, t, lr, eps=1e-8, weight_decay=0, initial_square_avg=0, **fo
     return p - lr * g / root - (lr * weight_decay * p if decoupled else 0)
 
 
-def Lion(p, g, s, t, lr, betas=(0.9, 0.99), weight_decay=0):
+def _cautious(direction, g, caution):
+    mask = direction * g > 0
+    return direction * mask / max(np.mean(mask), 1e-3) if caution else direction
+
+
+def Adam(p, g, s, t, lr, weight_decay=0, caution=False):
+    m, root = _adam(g := g + weight_decay * p, s, t, 0.9, 0.999, 1e-8)
+    return p - lr * _cautious(m, g, caution) / root
+
+
+def AdamW(p, g, s, t, lr, caution=False):
+    return Adam(p, g, s, t, lr, caution=caution) - lr * 0.01 * p
+
+
+def ADOPT(p, g, s, t, lr, betas=(0.9, 0.9999), eps=1e-6, clip_exp=0.25, weight_decay=0, **flags):
+    decoupled = weight_decay * flags.get("decoupled_weight_decay", False)
+    g = g + (weight_decay - decoupled) * p
+    if t == 1:
+        s["v"] = g**2
+        return p
+    limit = np.inf if clip_exp is None else (t - 1) ** clip_exp
+    normed = np.clip(g / np.maximum(np.sqrt(s["v"]), eps), -limit, limit)
+    s["m"] = betas[0] * s["m"] + (1 - betas[0]) * normed
+    s["v"] = betas[1] * s["v"] + (1 - betas[1]) * g**2
+    return p - lr * (_cautious(s["m"], g, flags.get("caution")) + decoupled * p)
+
+
+def Lion(p, g, s, t, lr, betas=(0.9, 0.99), weight_decay=0, caution=False):
     c = betas[0] * s["m"] + (1 - betas[0]) * g
     s["m"] = betas[1] * s["m"] + (1 - betas[1]) * g
-    return p - lr * (np.sign(c) + weight_decay * p)
+    return p - lr * (_cautious(np.sign(c), g, caution) + weight_decay * p)
 
 
 def LAMB(p, g, s, t, lr, betas=(0.9, 0.999), eps=1e-6, weight_decay=0, trust_ratio=True):

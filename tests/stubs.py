@@ -11,6 +11,7 @@ import clopt.tinygrad
 import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
+from clopt._rules.declare import HyperOrNone
 from clopt.torch._options import SWITCHES, positional_names
 
 FOLDER = Path(clopt.__file__).parent / "_typed"
@@ -78,6 +79,9 @@ def type_of(default, number="float"):
 def keywords(kind, number="float"):
     """Each one's type and default."""
     found = {n: (type_of(h.default, number), h.default) for n, h in kind.hyperparameters.items()}
+    for name, hyper in kind.hyperparameters.items():
+        if isinstance(hyper, HyperOrNone):
+            found[name] = type_of(None, number), hyper.default
     found["lr"] = f"{number} | Callable[[int], float]", found["lr"][1]
     return found | {name: (TYPES[name], value) for name, value in (COMMON | GLOBAL).items()}
 

@@ -11,6 +11,7 @@ import clopt
 
 BETAS, EPS, DECAY = {"betas": (0.6, 0.8)}, {"eps": 0.1}, {"weight_decay": 0.3}
 DECOUPLED, MOMENTUM = {"decoupled_weight_decay": True}, {"momentum": 0.8}
+CAUTION = {"caution": True}
 ADAM = [[BETAS], [EPS], [DECAY], [{"betas": (0.0, 0.0)}, EPS]]
 
 # For each optimizer, a rate and some chains of options. The last option of a chain is the one
@@ -40,8 +41,20 @@ TABLE = {
             [{"initial_square_avg": 1.0}],
         ],
     ),
-    "Adam": (0.05, [*ADAM, [BETAS, {"amsgrad": True}], [DECAY, DECOUPLED]]),
-    "AdamW": (0.05, [*ADAM, [BETAS, {"amsgrad": True}]]),
+    "Adam": (0.05, [*ADAM, [BETAS, {"amsgrad": True}], [DECAY, DECOUPLED], [DECAY, CAUTION]]),
+    "AdamW": (0.05, [*ADAM, [BETAS, {"amsgrad": True}], [CAUTION]]),
+    "ADOPT": (
+        0.05,
+        [
+            [BETAS],
+            [{"eps": 1.0}],
+            [DECAY],
+            [DECAY, DECOUPLED],
+            [{"clip_exp": 0}],
+            [EPS, {"clip_exp": None}],
+            [CAUTION],
+        ],
+    ),
     "Adagrad": (0.1, [[{"lr_decay": 0.1}], [DECAY], [{"initial_accumulator_value": 2.0}], [EPS]]),
     "Adadelta": (5.0, [[{"rho": 0.5}], [{"eps": 1e-3}], [DECAY]]),
     "Adamax": (0.05, ADAM),
@@ -62,7 +75,7 @@ TABLE = {
             [DECAY],
         ],
     ),
-    "Lion": (0.02, [[BETAS], [DECAY]]),
+    "Lion": (0.02, [[BETAS], [DECAY], [CAUTION]]),
     "LAMB": (0.05, [*ADAM, [{"trust_ratio": False}]]),
     "LARS": (
         5.0,
@@ -129,6 +142,7 @@ def reference(name, options, shapes=SHAPES, dtype="float32", max_norm=None, star
     lr = options.pop("lr")
     params = [np.array(p, np.float64) for p in start or weights(shapes, dtype)]
     beyond = name in ("SGD", "RMSprop") and options.keys() & _BEYOND_TORCH
+    beyond = beyond or "caution" in options
     step_all = (_by_torch if name in IN_TORCH and not beyond else _by_paper)(
         name, params, options, dtype
     )

@@ -24,6 +24,7 @@ from clopt._params.groups import (
     as_groups,
     checked_option,
     defaults_of,
+    later_options,
     named_tensors,
     refuse_unknown,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "as_groups",
     "checked_option",
     "defaults_of",
+    "later_options",
     "named_tensors",
     "refuse_unknown",
     "saved_rate",

@@ -11,7 +11,7 @@ import numpy as np
 
 from clopt import _checks
 from clopt._ops import formats
-from clopt._rules.declare import Declaration
+from clopt._rules.declare import Declaration, LaterHyper
 from clopt._rules.tensor_rule import Structure, structure_of
 from clopt._tensors.tensor import dotted
 
@@ -31,6 +31,12 @@ GLOBAL = {
 
 def defaults_of(declaration: Declaration) -> dict[str, Any]:
     return {name: hyper.default for name, hyper in declaration.hyperparameters.items()} | COMMON
+
+
+def later_options(declaration: Declaration) -> dict[str, Any]:
+    """Those that old checkpoints lack, with their defaults."""
+    hyperparameters = declaration.hyperparameters.items()
+    return {name: hyper.default for name, hyper in hyperparameters if isinstance(hyper, LaterHyper)}
 
 
 def refuse_unknown(owner: str, given: Iterable[str], known: Mapping[str, object]) -> None:

@@ -55,6 +55,17 @@ class Hyper:
         return tuple(_optional(f"{name}[{k}]", *member) for k, member in members)
 
 
+class HyperOrNone(Hyper):
+    """A number that may be None, though its default is not."""
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return _optional(name, value, None, str(self.within))
+
+
+class LaterHyper(Hyper):
+    """One that an optimizer gained after a release, so that old checkpoints lack it."""
+
+
 def _optional(name: str, value: Any, default: Any, interval: str) -> float | None:
     return None if value is None and default is None else _checks.number(name, value, interval)
 

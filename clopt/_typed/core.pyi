@@ -14,6 +14,32 @@ from clopt._tensors.tensor import AnyArray, Readable
 
 _Key = TypeVar("_Key")
 
+class ADOPT(adam.ADOPT):
+    """Adam that divides by the earlier second moment (Taniguchi et al., 2024), as timm's Adopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 0.001,
+        *,
+        betas: Sequence[float] = (0.9, 0.9999),
+        eps: float = 1e-06,
+        weight_decay: float = 0,
+        clip_exp: float | None = 0.25,
+        decoupled_weight_decay: bool = False,
+        caution: bool = False,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+
 class ASGD(sgd.ASGD):
     """Averaged SGD (Polyak and Juditsky, 1992), as torch.optim.ASGD."""
     def __init__(
@@ -147,6 +173,7 @@ class Adam(adam.Adam):
         weight_decay: float = 0,
         amsgrad: bool = False,
         decoupled_weight_decay: bool = False,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -171,6 +198,7 @@ class AdamW(adam.AdamW):
         eps: float = 1e-08,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -264,6 +292,7 @@ class Lion(sign.Lion):
         *,
         betas: Sequence[float] = (0.9, 0.99),
         weight_decay: float = 0,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -725,6 +754,7 @@ def zeros_like(
     """Device arrays of zeros with the structure, shapes and layouts of `tensors`."""
 
 __all__ = [
+    "ADOPT",
     "ASGD",
     "AdEMAMix",
     "Adadelta",

@@ -7,6 +7,34 @@ from clopt._scaler import LossScaler
 from clopt._tinygrad.loss import cross_entropy
 from clopt._tinygrad.optimizer import TinygradOptimizer
 
+class ADOPT(TinygradOptimizer):
+    """Adam that divides by the earlier second moment (Taniguchi et al., 2024), as timm's Adopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 0.001,
+        *,
+        device: str | None = None,
+        fused: bool | None = None,
+        betas: Sequence[float] = (0.9, 0.9999),
+        eps: float = 1e-06,
+        weight_decay: float = 0,
+        clip_exp: float | None = 0.25,
+        decoupled_weight_decay: bool = False,
+        caution: bool = False,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+
 class ASGD(TinygradOptimizer):
     """Averaged SGD (Polyak and Juditsky, 1992), as torch.optim.ASGD."""
     def __init__(
@@ -154,6 +182,7 @@ class Adam(TinygradOptimizer):
         weight_decay: float = 0,
         amsgrad: bool = False,
         decoupled_weight_decay: bool = False,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -182,6 +211,7 @@ class AdamW(TinygradOptimizer):
         *,
         betas: Sequence[float] = (0.9, 0.999),
         amsgrad: bool = False,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -292,6 +322,7 @@ class Lion(TinygradOptimizer):
         fused: bool | None = None,
         betas: Sequence[float] = (0.9, 0.99),
         weight_decay: float = 0,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -471,6 +502,7 @@ class ScheduleFreeAdamW(TinygradOptimizer):
     def train(self) -> None: ...
 
 __all__ = [
+    "ADOPT",
     "ASGD",
     "AdEMAMix",
     "Adadelta",

@@ -11,6 +11,38 @@ from clopt.torch._loss.fuse import fuse_loss
 from clopt.torch._loss.functions import linear_cross_entropy
 from clopt.torch._optimizer import TorchOptimizer
 
+class ADOPT(TorchOptimizer):
+    """Adam that divides by the earlier second moment (Taniguchi et al., 2024), as timm's Adopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Tensor | Callable[[int], float] = 0.001,
+        *,
+        betas: Sequence[float | Tensor] = (0.9, 0.9999),
+        eps: float | Tensor = 1e-06,
+        weight_decay: float | Tensor = 0,
+        clip_exp: float | Tensor | None = 0.25,
+        decoupled_weight_decay: bool = False,
+        caution: bool = False,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        offload: bool = False,
+        process_group: Any = None,
+    ) -> None: ...
+
 class ASGD(TorchOptimizer):
     """Averaged SGD (Polyak and Juditsky, 1992), as torch.optim.ASGD."""
     def __init__(
@@ -174,6 +206,7 @@ class Adam(TorchOptimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -204,6 +237,7 @@ class AdamW(TorchOptimizer):
         weight_decay: float | Tensor = 0.01,
         amsgrad: bool = False,
         *,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -321,6 +355,7 @@ class Lion(TorchOptimizer):
         *,
         betas: Sequence[float | Tensor] = (0.9, 0.99),
         weight_decay: float | Tensor = 0,
+        caution: bool = False,
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
@@ -529,6 +564,7 @@ class ScheduleFreeAdamW(TorchOptimizer):
     def train(self) -> None: ...
 
 __all__ = [
+    "ADOPT",
     "ASGD",
     "AdEMAMix",
     "Adadelta",

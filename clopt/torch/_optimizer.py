@@ -13,7 +13,7 @@ from clopt._adapters import by_keyword
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error
-from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
+from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, later_options, refuse_unknown
 from clopt._optim.clipping import StepResult, checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
@@ -66,6 +66,9 @@ class TorchOptimizer(Base):
         }
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
+        # torch's distributed checkpoints refuse a file that lacks any key of the live groups.
+        for name in later_options(self._kind._declaration):
+            del defaults[name]
         options |= {} if lr is DEFAULT else {"lr": lr}
         self._settings = {name: options.pop(name, default) for name, default in GLOBAL.items()}
         self._settings |= own

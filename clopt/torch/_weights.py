@@ -12,7 +12,7 @@ import torch
 from clopt._devices.arrays import device_for
 from clopt._devices.device import Device
 from clopt._devices.opencl import Queue
-from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of
+from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of, later_options
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._gradients import Gradients
@@ -71,6 +71,7 @@ class Weights(Adapter, ABC):
         self._optimizer: Any = weakref.proxy(optimizer)
         self._torch_device, self._ranks = device, options.pop("process_group")
         self._option_names = tuple(defaults_of(optimizer._kind._declaration))
+        self._later = later_options(optimizer._kind._declaration)
         self._device = device_for((), queue := self._queue(options["queue"]))
         groups = optimizer.param_groups
         self.tensors, self._names = all_params(groups), names_of(groups)
@@ -226,6 +227,7 @@ class Weights(Adapter, ABC):
         return ((label_of(self._names, k), views.local(self.tensors[k])) for k in self._trained)
 
     def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        group = {**self._later, **group}
         return {
             name: value if type(value := group[name]) in PLAIN else plain(value, name)
             for name in self._option_names

@@ -240,3 +240,30 @@ def test_clipping_can_refuse_a_norm_that_is_not_finite():
     (p := torch.zeros(2)).grad = torch.tensor([1, torch.inf])
     with pytest.raises(RuntimeError, match="non-finite"):
         clopt.torch.clip_grad_norm_(p, 1, error_if_nonfinite=True, foreach=True)
+
+
+def test_a_later_built_in_name_gives_way_to_a_users_own():
+    program = """
+import clopt.torch
+assert clopt.torch.ADOPT is clopt.torch.adapt(clopt.ADOPT)
+class ADOPT(clopt.Adam): pass
+class Lion(clopt.Adam): pass
+print(clopt.torch.ADOPT is clopt.torch.adapt(ADOPT), clopt.torch.Lion is clopt.torch.adapt(Lion))
+"""
+    assert python("-c", program).stdout.split() == ["True", "False"]
+
+
+def test_caution_can_be_given_edited_and_loaded():
+    def weight_after(prepare, **options):
+        p = torch.zeros(2)
+        prepare(optimizer := clopt.torch.Lion([p], 1.0, **options))
+        for grad in ([100.0, 100.0], [-0.01, 1.0]):
+            p.grad = torch.tensor(grad)
+            optimizer.step()
+        return p.tolist()
+
+    saved = clopt.torch.Lion([torch.zeros(2)], 1.0, caution=True).state_dict()
+    assert weight_after(lambda _: None) == [-2, -2]
+    assert weight_after(lambda _: None, caution=True) == [-1, -3]
+    assert weight_after(lambda each: each.param_groups[0].update(caution=True)) == [-1, -3]
+    assert weight_after(lambda each: each.load_state_dict(saved)) == [-1, -3]

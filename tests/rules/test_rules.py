@@ -196,7 +196,10 @@ def test_decay_uses_the_weight_from_before_the_step(name, grad, wanted):
 @pytest.mark.parametrize("name", TABLE)
 def test_a_nan_gradient_is_not_swallowed(name):
     p = device([1, 1])
-    getattr(clopt, name)([p], **options_of(name)).step([device([np.nan, 1])])
+    optimizer = getattr(clopt, name)([p], **options_of(name))
+    optimizer.step([device([np.nan, 1])])
+    if name == "ADOPT":  # Its first step moves nothing.
+        optimizer.step([device([1, 1])])
     assert np.isnan(host(p)[0])
 
 

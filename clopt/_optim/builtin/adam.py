@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clopt._optim.optimizer import Optimizer
-from clopt._rules.declare import Hyper, State
+from clopt._rules.declare import Hyper, HyperOrNone, LaterHyper, State
 
 _ADAM = {
     "lr": Hyper(1e-3),
@@ -25,11 +25,16 @@ class Adam(Optimizer):
         p = p - lr (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
 
     `amsgrad` divides by the greatest v so far (Reddi et al., 2018).
-    `decoupled_weight_decay` makes it AdamW.
+    `decoupled_weight_decay` makes it AdamW. `caution` moves only the elements whose m has the sign
+    of g, divided by their share of the tensor (Liang et al., 2024), as timm's keyword does.
     """
 
     template = "rules/adam.cl.j2"
-    hyperparameters = _ADAM | {"amsgrad": Hyper(False), "decoupled_weight_decay": Hyper(False)}
+    hyperparameters = _ADAM | {
+        "amsgrad": Hyper(False),
+        "decoupled_weight_decay": Hyper(False),
+        "caution": LaterHyper(False),
+    }
     states = _MOMENTS | {"max_exp_avg_sq": State(moment=2)}
 
 
@@ -38,12 +43,38 @@ class AdamW(Optimizer):
 
         p = p - lr weight_decay p - lr m' / (sqrt(v') + eps)
 
-    m' and v' are Adam's bias-corrected moments, and `amsgrad` is as in Adam.
+    m' and v' are Adam's bias-corrected moments, and `amsgrad` and `caution` are as in Adam.
     """
 
     template = "rules/adamw.cl.j2"
-    hyperparameters = _ADAM | {"weight_decay": Hyper(1e-2), "amsgrad": Hyper(False)}
+    hyperparameters = _ADAM | {
+        "weight_decay": Hyper(1e-2),
+        "amsgrad": Hyper(False),
+        "caution": LaterHyper(False),
+    }
     states = Adam.states
+
+
+class ADOPT(Optimizer):
+    """Adam that divides by the earlier second moment (Taniguchi et al., 2024), as timm's Adopt.
+
+        m = beta1 m + (1 - beta1) clamp(g / max(sqrt(v), eps), -c, c),   c = (t - 1)^clip_exp
+        p = p - lr m
+        v = beta2 v + (1 - beta2) g^2
+
+    The first step only sets v = g^2. With `clip_exp=None` nothing is clamped. Both kinds of
+    weight decay, and `caution`, are Adam's.
+    """
+
+    template = "rules/adopt.cl.j2"
+    hyperparameters = _ADAM | {
+        "betas": Hyper((0.9, 0.9999), "[0, 1)"),
+        "eps": Hyper(1e-6),
+        "clip_exp": HyperOrNone(0.25),
+        "decoupled_weight_decay": Hyper(False),
+        "caution": Hyper(False),
+    }
+    states = _MOMENTS
 
 
 class Adamax(Optimizer):

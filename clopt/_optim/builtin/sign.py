@@ -1,14 +1,16 @@
 """Rules that keep only the sign of a direction."""
 
 from clopt._optim.optimizer import Optimizer
-from clopt._rules.declare import Hyper, State
+from clopt._rules.declare import Hyper, LaterHyper, State
 
 
 class Lion(Optimizer):
     """Lion (Chen et al., 2023).
 
-    p = p - lr (sign(beta1 m + (1 - beta1) g) + weight_decay p)
-    m = beta2 m + (1 - beta2) g
+        p = p - lr (sign(beta1 m + (1 - beta1) g) + weight_decay p)
+        m = beta2 m + (1 - beta2) g
+
+    `caution` is as in Adam, of that sign.
     """
 
     template = "rules/lion.cl.j2"
@@ -16,6 +18,7 @@ class Lion(Optimizer):
         "lr": Hyper(1e-4),
         "betas": Hyper((0.9, 0.99), "[0, 1)"),
         "weight_decay": Hyper(0),
+        "caution": LaterHyper(False),
     }
     states = {"exp_avg": State(moment=1)}
 
