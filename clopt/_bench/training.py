@@ -53,7 +53,7 @@ def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[
     gc.collect()
     torch.cuda.set_device(device)
     torch.cuda.empty_cache()
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    allocated = torch.cuda.memory_allocated()
     (run := build())()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -67,7 +67,6 @@ def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[
     return run, {
         "busy_ms": sum(event.self_device_time_total for event in work) / 1e3 / _IN_A_ROW,
         "peak_mib": (torch.cuda.max_memory_allocated() - allocated) / 2**20,
-        "reserved_mib": (torch.cuda.max_memory_reserved() - reserved) / 2**20,
     }
 
 
