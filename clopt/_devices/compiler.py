@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import re
 import sqlite3
 import threading
 import warnings
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
@@ -20,7 +22,7 @@ from clopt._errors import BuildError, DeviceError
 from clopt._files import can_be_written
 from clopt._lru import LRU
 from clopt._programs import disk
-from clopt._programs.render import render
+from clopt._programs.render import KERNELS, render
 from clopt._programs.source import Source
 
 # One build at a time: warning filters are global, and not every compiler is thread-safe.
@@ -145,4 +147,21 @@ def _explain(
         _build(cl.Program(queue.context, probe().text), queue.device, options)
     except cl.RuntimeError as broken:
         return DeviceError(f"the driver of {name} cannot compile. {advice.remedy()}\n\n{broken}")
-    return BuildError(f"a kernel did not compile for {name}:\n{source.traced(str(error))}")
+    log = source.traced(str(error))
+    return BuildError(_users_mistake(log) or f"a kernel did not compile for {name}:\n{log}")
+
+
+def _users_mistake(log: str) -> str | None:
+    """The first error, if it is in a user's template. Later ones mostly follow from it."""
+    first = re.search(
+        r"^(?=.*\berror\b)(?:error: )?(.+?):(\d+): (?:error: )?(.+)", log, re.MULTILINE
+    )
+    if not (first and Path(first[1]).is_absolute()) or Path(first[1]).is_relative_to(KERNELS):
+        return None
+    file, line, message = first.groups()
+    if "vector" in message and re.search(r"\b(int|long)\d*\b", message):
+        message = (
+            "a comparison of elements gives a vector of integers, and not a number or a truth; "
+            "choose with ?:, as in g > 0 ? g : 0"
+        )
+    return f"{file}:{line}: {message}"

@@ -2,13 +2,11 @@
 
 import inspect
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from clopt import _checks
@@ -16,7 +14,7 @@ from clopt._change import Change
 from clopt._checkpoint import file, load, matching, save
 from clopt._devices.arrays import device_for
 from clopt._devices.driver import guard
-from clopt._optim import ema
+from clopt._optim import ema, template
 from clopt._optim.clipping import Clipping, StepResult, checked_max_norm
 from clopt._optim.step import Stepper
 from clopt._params.framework import Framework
@@ -72,12 +70,12 @@ class Optimizer:
     def __init_subclass__(cls) -> None:
         if not (hasattr(cls, "template") and hasattr(cls, "hyperparameters")):
             return
-        author = next(base for base in cls.__mro__ if "template" in vars(base))
+        author = template.author_of(cls)
         if taken := cls.hyperparameters.keys() & (COMMON | GLOBAL).keys():
             raise TypeError(f"{cls.__name__}: every optimizer has {min(taken)!r} already")
         cls._declaration = Declaration(
             author.__name__,
-            _find_template(author),
+            template.find(author),
             dict(cls.hyperparameters),
             dict(cls.states),
             cls.check,
@@ -89,7 +87,7 @@ class Optimizer:
     def __init__(self, params: Any, lr: Rate = DEFAULT, **options: Any) -> None:
         if not hasattr(self, "_declaration"):
             raise TypeError(f"{type(self).__name__} must set `template` and `hyperparameters`")
-        declaration = self._declaration
+        declaration = template.as_it_is_now(type(self), self._declaration)
         defaults = defaults_of(declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
         options = defaults | GLOBAL | options | ({} if lr is DEFAULT else {"lr": lr})
@@ -261,12 +259,3 @@ def signature_of(declaration: Declaration, **more: Any) -> inspect.Signature:
             *(parameter(name, parameter.KEYWORD_ONLY, default=d) for name, d in options.items()),
         ]
     )
-
-
-def _find_template(author: type[Optimizer]) -> str:
-    """A relative path starts beside the class's module, or else in the working folder."""
-    module = getattr(sys.modules.get(author.__module__), "__file__", None)
-    for folder in ([Path(module).parent] if module else []) + [Path()]:
-        if not author.__module__.startswith("clopt.") and (folder / author.template).is_file():
-            return str((folder / author.template).resolve())
-    return os.fspath(author.template)

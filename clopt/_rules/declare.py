@@ -21,6 +21,18 @@ RESERVED = frozenset(
     | {"numbers", "counter", "scalars", "verdict"}
 )
 
+# OpenCL C's own, and the macros and types that rules get. A number may have one if only Jinja or
+# `constants` uses it.
+C_WORDS = frozenset(
+    {"auto", "break", "case", "const", "continue", "default", "do", "else", "enum", "extern", "for"}
+    | {"goto", "if", "inline", "register", "restrict", "return", "sizeof", "static", "struct"}
+    | {"switch", "typedef", "union", "volatile", "while", "true", "false", "signed", "unsigned"}
+    | {"bool", "char", "short", "int", "long", "half", "float", "double", "void"}
+    | {"kernel", "global", "local", "constant", "private", "generic"}
+    | {"read_only", "write_only", "read_write"}
+    | {"real", "scalar", "EPSILON", "INFINITY", "NAN", "GROUP", "WIDTH", "WHOLE", "LANES"}
+)
+
 _LEAST_LOG = -200.0  # for a beta of 0: its powers vanish, and its products stay finite
 
 
@@ -119,6 +131,11 @@ class Declaration:
                     raise TypeError(f"{self.name}: kernels cannot use the name {name!r}; rename it")
         defaults = {name: hyper.default for name, hyper in self.hyperparameters.items()}
         known = self.members(defaults)
+        if len(known) < sum(len(d) if isinstance(d, tuple) else 1 for d in defaults.values()):
+            raise TypeError(
+                f"{self.name}: a hyperparameter has the name of a tuple's member, as beta1 has "
+                "beside betas; rename it"
+            )
         for name, state in self.states.items():
             if name in known or name.removesuffix("_scale") in self.states.keys() - {name}:
                 raise TypeError(f"{self.name}: the name {name!r} is taken; rename the state")
@@ -144,12 +161,13 @@ class Declaration:
 
     def numbers(self, options: Mapping[str, Any]) -> dict[str, float]:
         """Every number that a rule may use. They are derived here, in double precision."""
-        numbers = {}
+        numbers: dict[str, float] = {}
         for name, value in (self.members(options) | {"ema_decay": options["ema_decay"]}).items():
             if not isinstance(value, bool):
                 number = numbers[name] = math.nan if value is None else value
-                numbers[f"one_minus_{name}"] = 1 - number
-                numbers[f"log_{name}"] = math.log(number) if number > 0 else _LEAST_LOG
+                # A declared name comes before a derived one.
+                numbers.setdefault(f"one_minus_{name}", 1 - number)
+                numbers.setdefault(f"log_{name}", math.log(number) if number > 0 else _LEAST_LOG)
         numbers.update(self.constants(options))
         return numbers
 

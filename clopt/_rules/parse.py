@@ -12,6 +12,7 @@ from clopt._rules.declare import LEVELS, RESERVED, Level
 
 _REDUCTION = re.compile(r"\b(sum|mean|norm)\s*\(")
 _SCALAR = re.compile(r"\bscalar\s+(\w+)\s*[=;]")
+_DECLARED = re.compile(r"\b(?:real|scalar|float|double|u?int)\s+(\w+)\s*[=;,]")
 _ASSIGNED = re.compile(r"\b(\w+)\s*(?:[-+*/]?=(?!=)|\+\+|--)")
 _LITERAL = re.compile(r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
 _END_OF_LINE = re.compile("\0\\d+\0\n")
@@ -60,6 +61,7 @@ def require_order(sections: Iterable[Section], levels: Mapping[str, Level]) -> N
         if stray := unset & section.words:
             _fail(section, f"{min(stray)} is used before the section that updates it")
         if level == "element":
+            _refuse_hiding(section, own - {"g"})
             by_elements |= words
             elements_seen = True
             continue
@@ -70,6 +72,18 @@ def require_order(sections: Iterable[Section], levels: Mapping[str, Level]) -> N
         if level != "tensor" and elements_seen:
             _fail(section, f"a section per {level} must come before any per element")
         levels |= dict.fromkeys(section.scalars, level)
+
+
+def _refuse_hiding(section: Section, stored: set[str]) -> None:
+    """A variable of such a name would be stored in its place."""
+    code = source.without_comments(section.code)
+    for found in _DECLARED.finditer(code):
+        before = code[: found.start()]
+        if found[1] in stored and before.count("{") == before.count("}"):
+            raise BuildError(
+                f"{_where(code[found.start() :])}: {found[1]} is declared already, and is stored "
+                "for you; assign to it without a type, or use another name"
+            )
 
 
 def _fail(section: Section, message: str) -> None:

@@ -11,7 +11,7 @@ from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._programs import render
 from clopt._rules import parse
-from clopt._rules.declare import Declaration, Level
+from clopt._rules.declare import C_WORDS, Declaration, Level
 from clopt._rules.parse import Section
 
 
@@ -99,12 +99,15 @@ def tensor_rule(
     states = tuple(stored_state(declaration, structure, name, dtype) for name in names)
     parse.require_order(sections, {state.name: state.per for state in states})
     used = words | {state.initial for state in states}
+    numbers = [name for name in structure.numbers if name in used and name not in names]
+    if taken := C_WORDS.intersection([*numbers, *names]):
+        raise BuildError(f"{declaration.name}: OpenCL C has the name {min(taken)!r}; rename it")
     return TensorRule(
         sections,
         arithmetic(dtype),
         formats.for_weight(dtype, structure.master_bits, structure.stochastic_rounding),
         states,
-        ("grad_factor", *(name for name in structure.numbers if name in used)),
+        ("grad_factor", *numbers),
     )
 
 

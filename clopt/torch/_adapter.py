@@ -14,7 +14,7 @@ from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
 from clopt.torch._header import HEADER, VisibleHeader
-from clopt.torch._options import SWITCHES, plain
+from clopt.torch._options import plain
 from clopt.torch._state import VisibleState
 from clopt.torch._weights import Weights, require_filled
 
@@ -211,7 +211,7 @@ class TorchAdapter(Weights):
             raise CheckpointError("there is state for a frozen weight that is on another device")
         actions: list[Action] = [optimizer.state.clear, partial(optimizer.state.update, others)]
         for group, its_saved in zip(optimizer.param_groups, saved.groups, strict=True):
-            kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL, *SWITCHES}
+            kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL, *self.switches}
             kept |= {"lr"} if callable(group["lr"]) else set()
             options = {k: copy.deepcopy(v) for k, v in its_saved.items() if k not in kept}
             if self.captured and self._rate_on_device(group["lr"]) and "lr" in options:

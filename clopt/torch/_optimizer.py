@@ -26,7 +26,7 @@ from clopt.torch._header import HEADER
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
-from clopt.torch._options import SWITCHES, kept, plain, positional_names
+from clopt.torch._options import kept, plain, positional_names, switches_of
 from clopt.torch._saving import finished
 from clopt.torch._weights import (
     all_params,
@@ -50,19 +50,24 @@ class TorchOptimizer(Base):
         params: Any,
         lr: Any = DEFAULT,
         *positional: Any,
-        offload: bool = False,
         **options: Any,
     ) -> None:
         if positional:
             names = positional_names(self._kind)
             options = by_keyword(self._kind.__name__, names, positional, options)
-        switches = {name: options.pop(name, default) for name, default in SWITCHES.items()}
-        if switches["differentiable"]:
+        ours = switches_of(self._kind)
+        switches = {name: options.pop(name, default) for name, default in ours.items()}
+        if switches.get("differentiable"):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
+        given = {
+            name: options.pop(name)
+            for name in options.keys()
+            & {"offload", "process_group"} - self._kind.hyperparameters.keys()
+        }
         own = {
-            "offload": _checks.flag("offload", offload),
-            "capturable": bool(switches["capturable"]),
-            "process_group": sharding.ranks_of(options.pop("process_group", None)),
+            "offload": _checks.flag("offload", given.get("offload", False)),
+            "capturable": bool(switches.get("capturable")),
+            "process_group": sharding.ranks_of(given.get("process_group")),
         }
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)

@@ -15,6 +15,11 @@ SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable
 PLAIN = {float, bool, int, str, type(None)}
 
 
+def switches_of(kind: type[Optimizer]) -> dict[str, Any]:
+    """A hyperparameter of a user's own comes before a switch of its name."""
+    return {name: value for name, value in SWITCHES.items() if name not in kind.hyperparameters}
+
+
 def positional_names(kind: type[Optimizer]) -> list[str]:
     """What torch's optimizer of that name takes by position, after `params` and `lr`."""
     theirs = getattr(torch.optim, kind._declaration.name, None)

@@ -15,7 +15,7 @@ from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._codes import mark_codes
 from clopt.torch._header import HEADER
-from clopt.torch._options import SWITCHES, native
+from clopt.torch._options import native
 
 
 def finished(
@@ -39,7 +39,7 @@ def finished(
     # they flatten it, a dict that lacks any key of the live groups. An empty dict is no value.
     placeholders = _for_distributed_checkpoint()
     for group in groups:
-        for name in group.keys() & {"scaler", *SWITCHES}:
+        for name in group.keys() & {"scaler", *adapter.switches}:
             if placeholders:
                 group[name] = {}
             else:

@@ -16,7 +16,7 @@ from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of, later_opti
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._gradients import Gradients
-from clopt.torch._options import PLAIN, plain
+from clopt.torch._options import PLAIN, plain, switches_of
 
 Groups = Sequence[dict[str, Any]]
 
@@ -71,6 +71,7 @@ class Weights(Adapter, ABC):
         self._optimizer: Any = weakref.proxy(optimizer)
         self._torch_device, self._ranks = device, options.pop("process_group")
         self._option_names = tuple(defaults_of(optimizer._kind._declaration))
+        self.switches = switches_of(optimizer._kind)
         self._later = later_options(optimizer._kind._declaration)
         self._device = device_for((), queue := self._queue(options["queue"]))
         groups = optimizer.param_groups

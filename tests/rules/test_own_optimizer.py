@@ -81,12 +81,18 @@ def test_it_appears_in_the_adapters(declare):
         ("\n{% per tensor %}\nscalar a = g;", 2, "not one number"),
         ("p -= g;\n{% per row %}\nscalar a = sum(g);", 2, "before any"),
         ("\n{% per tensor %}\nscalar n = 1;", 2, "'n'"),
+        ("\np -= start;", 2, "start"),
+        ("\np -= factor;", 2, "factor"),
+        ("\nreal p = g;", 2, "declared already"),
+        ("\np -= g * (g > 0);", 2, r"choose with \?:"),
+        ("\nif (g > 0) p -= g;", 2, r"choose with \?:"),
     ],
 )
 def test_a_mistake_is_shown_at_its_own_line(declare, text, line, message):
     p = device([[1]])
-    with pytest.raises(clopt.BuildError, match=rf"mine\.cl\.j2\W+{line}\b.*{message}"):
+    with pytest.raises(clopt.BuildError, match=rf"mine\.cl\.j2\W+{line}\b.*{message}") as info:
         declare(text)([p]).step([device([[1]])])
+    assert "\n" not in str(info.value)
     assert host(p) == 1
 
 
@@ -96,12 +102,53 @@ def test_mistakes_in_a_declaration(declare):
         ({"m": 0}, {}, "clopt.State"),
         ({"m": State(initial="beta")}, {}, "'beta'"),
         ({}, {"seed": Hyper(0)}, "'seed'"),
+        ({}, {"betas": Hyper((0, 0)), "beta1": Hyper(0)}, "tuple's member"),
     ):
         with pytest.raises(TypeError, match=message):
             declare("", states, **hyperparameters)
+    with pytest.raises(clopt.BuildError, match="OpenCL C has the name 'half'"):
+        declare("p -= half;", half=Hyper(1))([device([1])])
+    with pytest.raises(clopt.BuildError, match=r"j2:1: prev is declared already"):
+        declare("real prev = g;", {"prev": State()})([device([1])])
     with pytest.raises(ValueError, match="interval"):
         Hyper(1, "0 to 1")
     with pytest.raises(TypeError, match="template"):
         clopt.Optimizer([device([1])])
-    with pytest.raises(clopt.BuildError, match="absent"):
-        type("Lost", (clopt.SGD,), {"template": "absent.cl.j2"})([device([1])])
+    with pytest.raises(
+        clopt.BuildError, match=r"looked for .*rules.absent\.cl\.j2, .*kernels.absent"
+    ):
+        type("Lost", (clopt.SGD,), {"template": "absent.cl.j2", "__module__": __name__})(
+            [device([1])]
+        )
+
+
+def moved_by(kind):
+    kind([p := device([0, 0])]).step([device([1, 1])])
+    return -host(p)[0]
+
+
+def test_a_rules_names_are_its_own(declare):
+    numbers = {"log_scale": Hyper(3), "scale": Hyper(1)}
+    assert moved_by(declare("p -= log_scale;", **numbers)) == 3
+    assert moved_by(declare("p -= log_scale;", **dict(reversed(numbers.items())))) == 3
+    assert moved_by(declare("p -= log_lr;", {"log_lr": State(initial=5)})) == 5
+    assert moved_by(declare("p -= {{ 2 if half else 1 }};", half=Hyper(1))) == 2
+    summing = "int n = 3;\n{% per tensor %}\nscalar s = sum(g * n);\n{% per element %}\np -= s;"
+    assert moved_by(declare(summing)) == 6
+
+
+@pytest.mark.parametrize("name", ["offload", "fused", "differentiable", "process_group"])
+def test_a_hyperparameter_comes_before_an_adapters_keyword(declare, name):
+    kind = clopt.torch.adapt(declare(f"p -= {name};", **{name: Hyper(1)}))
+    saved = kind([torch.zeros(1)], **{name: 7}).state_dict()
+    (optimizer := kind([p := torch.zeros(1)])).load_state_dict(saved)
+    p.grad = torch.ones(1)
+    optimizer.step()
+    assert p == -7
+
+
+def test_a_new_optimizer_has_the_edited_rule(declare):
+    kind = declare("p -= 1;")
+    assert moved_by(kind) == 1
+    kind.template.write_text("p -= 2;")
+    assert moved_by(kind) == 2
