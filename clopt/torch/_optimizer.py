@@ -50,8 +50,11 @@ class TorchOptimizer(Base):
         params: Any,
         lr: Any = DEFAULT,
         *positional: Any,
+        offload: bool = False,
         **options: Any,
     ) -> None:
+        if "offload" in (declared := self._kind.hyperparameters):
+            raise TypeError(f"{self._kind.__name__}: clopt.torch has 'offload' already; rename it")
         if positional:
             names = positional_names(self._kind)
             options = by_keyword(self._kind.__name__, names, positional, options)
@@ -59,15 +62,11 @@ class TorchOptimizer(Base):
         switches = {name: options.pop(name, default) for name, default in ours.items()}
         if switches.get("differentiable"):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
-        given = {
-            name: options.pop(name)
-            for name in options.keys()
-            & {"offload", "process_group"} - self._kind.hyperparameters.keys()
-        }
+        group = None if "process_group" in declared else options.pop("process_group", None)
         own = {
-            "offload": _checks.flag("offload", given.get("offload", False)),
+            "offload": _checks.flag("offload", offload),
             "capturable": bool(switches.get("capturable")),
-            "process_group": sharding.ranks_of(given.get("process_group")),
+            "process_group": sharding.ranks_of(group),
         }
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)

@@ -19,7 +19,7 @@ ROWS, FEATURES, CLASSES = 21, 8, 37
 ALL = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 2.0, "ignore_index": 3}
 
 
-@pytest.fixture(params=["host", "nvidia-shape", "cuda"])
+@pytest.fixture(params=["host", "cpu-shape", "cuda"])
 def where(request, monkeypatch):
     """Chunks are of a few rows, and on a stream the classes are split and padded."""
     monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
@@ -99,6 +99,7 @@ def test_dtypes_and_reductions(where, dtype, reduction):
     check_both(where, labels(where, ROWS), dtype, reduction=reduction)
 
 
+@pytest.mark.parametrize("where", ["host", "nvidia-shape", "cuda"], indirect=True)
 @pytest.mark.parametrize("upstream", [1.0, 0.0, 1e-20])
 def test_upstream_gradients(where, upstream):
     check_both(where, labels(where, ROWS), upstream=upstream)
@@ -230,6 +231,7 @@ def test_a_loss_scale_saves_what_float16_would_lose(where):
         assert weight.grad[2].item() == pytest.approx(w.softmax(0)[2].item(), rel=2e-3)
 
 
+@pytest.mark.parametrize("where", ["host", "nvidia-shape", "cuda"], indirect=True)
 def test_a_narrow_gradient_is_summed_wide(where):
     """Summed in bfloat16, it would stop growing at the 256th chunk."""
     x = torch.ones(8 * 384, 1, dtype=torch.bfloat16, device=where)

@@ -15,6 +15,7 @@ from clopt._devices import ptx
 from clopt._devices.profile import CPU, VENDORS
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
+from clopt._losses.chain import chain
 from clopt._lru import LRU
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
@@ -31,6 +32,7 @@ def launch_everything():
         optimizer.step(clopt.zeros_like(params))
     optimizer.eval()
     optimizer.train()
+    clopt.AdamW(params, caution=True).step(clopt.zeros_like(params))
     for dtype, storage in list(FORMATS.values())[2:]:
         params = [device(np.ones((4, 4)), dtype)]
         optimizer = clopt.AdamW(params, scaler=clopt.LossScaler(), ema_decay=0.5, **storage)
@@ -43,6 +45,7 @@ def launch_everything():
         function(x, 1)
     clopt.grad_norm(x, np.inf)
     clopt.accumulate(x, y)
+    chain(stream, device(2), [x])
     for loss in ("mse_loss", "half_squared_error", "l1_loss", "huber_loss", "bce_with_logits"):
         getattr(clopt, loss)(x, y, grad=x)
     clopt.cross_entropy(x, [0, 1], grad=x, weight=y[0], label_smoothing=0.1, softcap=1)

@@ -110,6 +110,8 @@ def test_mistakes_in_a_declaration(declare):
         declare("p -= half;", half=Hyper(1))([device([1])])
     with pytest.raises(clopt.BuildError, match=r"j2:1: prev is declared already"):
         declare("real prev = g;", {"prev": State()})([device([1])])
+    with pytest.raises(TypeError, match="'offload' already"):
+        clopt.torch.adapt(declare("p -= offload;", offload=Hyper(1)))([torch.zeros(1)])
     with pytest.raises(ValueError, match="interval"):
         Hyper(1, "0 to 1")
     with pytest.raises(TypeError, match="template"):
@@ -137,7 +139,7 @@ def test_a_rules_names_are_its_own(declare):
     assert moved_by(declare(summing)) == 6
 
 
-@pytest.mark.parametrize("name", ["offload", "fused", "differentiable", "process_group"])
+@pytest.mark.parametrize("name", ["fused", "differentiable", "process_group"])
 def test_a_hyperparameter_comes_before_an_adapters_keyword(declare, name):
     kind = clopt.torch.adapt(declare(f"p -= {name};", **{name: Hyper(1)}))
     saved = kind([torch.zeros(1)], **{name: 7}).state_dict()
