@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -59,3 +59,11 @@ def choice(name: str, value: Any, choices: Collection[object]) -> Any:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def shape(name: str, given: Sequence[object], wanted: Sequence[object], whose: str) -> None:
+    if tuple(given) != tuple(wanted):
+        raise ValueError(
+            f"{name} has shape {tuple(given)}, but must have shape {tuple(wanted)}, "
+            f"to match {whose}"
+        )

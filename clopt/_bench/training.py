@@ -13,11 +13,10 @@ from torch import Tensor, nn
 import clopt.torch
 from clopt._bench import models
 from clopt._bench.ours import Trial
-from clopt._bench.peers import waiter
+from clopt._bench.peers import Run, waiter
 from clopt._bench.workloads import Head, Iteration
 
 LinearLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
-Run = Callable[[], object]
 
 _IN_A_ROW = 3  # As in training, the host may run ahead into the next.
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from clopt import _checks
 from clopt._devices.arrays import AddressedArray, DeviceArray, locate, reaches
 from clopt._devices.device import Buffer, Device
 from clopt._dtypes import FLOAT64, FLOATS, DType
@@ -134,11 +135,7 @@ def describe(
 
 
 def require_shape(tensor: Tensor, shape: tuple[int, ...], whose: str) -> None:
-    if tensor.layout.shape != shape:
-        raise ValueError(
-            f"{tensor.label} has shape {tensor.layout.shape}, but must have shape {shape}, "
-            f"to match {whose}"
-        )
+    _checks.shape(tensor.label, tensor.layout.shape, shape, whose)
 
 
 def dotted(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:

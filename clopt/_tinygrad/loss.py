@@ -6,6 +6,7 @@ from typing import Any
 
 from tinygrad import Device, Tensor, dtypes
 
+from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.opencl import device_of
 from clopt._losses.call import Reduction
@@ -96,12 +97,12 @@ def _checked(device: str, **given: Any) -> dict[str, Tensor]:
     shape = tensors["logits"].shape
     if not (shape and shape[-1]):
         raise ValueError(f"logits has shape {shape}, but needs a last axis, of classes")
-    needed = {"targets": shape if tensors["targets"].dtype in _FLOATS else shape[:-1]}
-    for name, tensor in tensors.items():
-        if tensor.shape != (own := (needed | {"weight": shape[-1:]}).get(name, shape)):
-            raise ValueError(
-                f"{name} has shape {tensor.shape}, but must have shape {own}, to match logits"
-            )
+    targets = tensors["targets"]
+    _checks.shape(
+        "targets", targets.shape, shape if targets.dtype in _FLOATS else shape[:-1], "logits"
+    )
+    if "weight" in tensors:
+        _checks.shape("weight", tensors["weight"].shape, shape[-1:], "logits")
     return {name: t.contiguous() if t.device else t.clone(device) for name, t in tensors.items()}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from clopt import _checks
 from clopt._losses.call import Reduction
 from clopt.torch import _views as views
 from clopt.torch._loss.autograd import differentiable
@@ -75,7 +76,7 @@ def linear_cross_entropy(
     rows, classes = input.shape[:-1], linear_weight.shape[0]
     _check_shapes((*rows, classes), len(rows), target, weight)
     if linear_bias is not None:
-        _require_shape("linear_bias", linear_bias, (classes,), "the classes of linear_weight")
+        _checks.shape("linear_bias", linear_bias.shape, (classes,), "the classes of linear_weight")
     dtype = _product_dtype(inputs)
     settings = Settings(dtype, reduction, ignore_index, label_smoothing, z_loss, softcap)
     count = math.prod(rows)
@@ -109,31 +110,28 @@ def _check_shapes(logits: Sequence[int], axis: int, target: Tensor, weight: Tens
     if not (len(logits) and logits[axis]):
         raise ValueError(f"the logits of input have shape {tuple(logits)}, and so no classes")
     if target.is_floating_point():
-        _require_shape("target", target, logits, "the logits, as floats are probabilities")
+        _checks.shape("target", target.shape, logits, "the logits, as floats are probabilities")
     else:
         rows = (*logits[:axis], *logits[axis + 1 :])
-        _require_shape("target", target, rows, f"logits with classes on axis {axis}")
+        _checks.shape("target", target.shape, rows, f"logits with classes on axis {axis}")
     if weight is not None:
-        _require_shape("weight", weight, (logits[axis],), "the classes")
-
-
-def _require_shape(label: str, tensor: Tensor, shape: Sequence[int], whose: str) -> None:
-    if tuple(tensor.shape) != tuple(shape):
-        raise ValueError(
-            f"{label} has shape {tuple(tensor.shape)}, but must have shape {tuple(shape)}, "
-            f"to match {whose}"
-        )
+        _checks.shape("weight", weight.shape, (logits[axis],), "the classes")
 
 
 def _widened(target: Tensor) -> Tensor:
     return target.int() if target.dtype == torch.uint8 else target
 
 
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
+    """None while autocast is off for its device."""
+    kind = input.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def _product_dtype(inputs: dict[str, Tensor]) -> torch.dtype:
     """The one in which `torch.nn.functional.linear` would work."""
     dtypes = {label: tensor.dtype for label, tensor in inputs.items()}
-    if torch.is_autocast_enabled(kind := inputs["input"].device.type):
-        narrow = torch.get_autocast_dtype(kind)
+    if (narrow := autocast_dtype(inputs["input"])) is not None:
         dtypes = {label: d if d == torch.float64 else narrow for label, d in dtypes.items()}
     for label, dtype in dtypes.items():
         if dtype != dtypes["input"]:

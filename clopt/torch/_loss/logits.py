@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from clopt.torch._loss.functions import autocast_dtype
+
 _REFUSAL = "fuse_loss cannot match this model's loss: {}; train it without"
 _MORE = "it does more with its logits than scale and cap them ({})"
 
@@ -45,9 +47,7 @@ class Logits:
         def forward(input: Tensor) -> Logits:
             if not isinstance(input, Tensor):
                 refuse("its output layer has an adapter, or is several layers")
-            kind = input.device.type
-            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            return Logits(Head(input, layer.weight, layer.bias, autocast))
+            return Logits(Head(input, layer.weight, layer.bias, autocast_dtype(input)))
 
         return forward
 
