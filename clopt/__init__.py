@@ -34,6 +34,8 @@ else:
     )
     from clopt._optim.builtin.adam import ADOPT, LAMB, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam
     from clopt._optim.builtin.adaptive import Adadelta, Adafactor, Adagrad, RMSprop
+    from clopt._optim.builtin.muon import Muon
+    from clopt._optim.builtin.prodigy import Prodigy
     from clopt._optim.builtin.schedule_free import ScheduleFreeAdamW
     from clopt._optim.builtin.sgd import ASGD, LARS, SGD
     from clopt._optim.builtin.sign import Lion, Rprop
@@ -60,8 +62,10 @@ __all__ = [
     "Hyper",
     "Lion",
     "LossScaler",
+    "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

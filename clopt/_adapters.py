@@ -1,12 +1,13 @@
 """Giving every optimizer, a user's own included, a twin in a framework's form."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 from clopt._optim.optimizer import Optimizer, signature_of
 
 # Programs had their own optimizers of these names before clopt did.
-_GIVE_WAY = frozenset({"ADOPT"})
+_GIVE_WAY = frozenset({"ADOPT", "Muon", "Prodigy"})
 
 _twins: dict[tuple[type, type], type] = {}
 
@@ -49,7 +50,8 @@ def by_keyword(
 def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> type:
     """A subclass of `base` for this optimizer.
 
-    Methods that the optimizer adds, such as `eval`, go through the base's `_call`.
+    Methods that the optimizer adds, such as `eval`, go through the base's `_call`, and the
+    properties of built-in ones through its `_read`.
     """
     if not (
         isinstance(kind, type) and issubclass(kind, Optimizer) and hasattr(kind, "_declaration")
@@ -74,5 +76,10 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
         "__signature__": signature_of(kind._declaration, **keywords),
         "_kind": kind,
     }
-    methods = {name: forwarded(name) for name in added if callable(getattr(kind, name))}
+    methods: dict[str, Any] = {}
+    for name in added:
+        if callable(member := getattr(kind, name)):
+            methods[name] = forwarded(name)
+        elif isinstance(member, property) and member.fget.__module__.startswith("clopt."):
+            methods[name] = property(methodcaller("_read", name), doc=member.__doc__)
     return _twins.setdefault((kind, base), type(kind.__name__, (base,), namespace | methods))

@@ -49,6 +49,12 @@ def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int
     return operator.index(value)
 
 
+def whole(name: str, value: Any, interval: str) -> int:
+    if not number(name, value, interval).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value}")
+    return int(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")

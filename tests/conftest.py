@@ -49,6 +49,7 @@ def impose(monkeypatch):
             profile,
             fp64=profile.fp64 and real.fp64,
             exact_divide=profile.exact_divide and real.exact_divide,
+            tensor_cores=profile.tensor_cores and real.tensor_cores,
             max_group=min(profile.max_group, device.max_work_group_size),
         )
         queue = _queue_for(profile, properties)

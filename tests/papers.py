@@ -100,3 +100,48 @@ def ScheduleFreeAdamW(y, g, s, t, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay
     s["sum"] += weight
     s["x"] = s["x"] + weight / s["sum"] * (s["z"] - s["x"])
     return betas[0] * s["x"] + (1 - betas[0]) * s["z"]
+
+
+def orthogonalize(x, ns_steps=5, ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7):
+    """By what the iteration does to each singular value, and so with no product of its own."""
+    a, b, c = ns_coefficients
+    u, values, vt = np.linalg.svd(np.reshape(x, (len(x), -1)), full_matrices=False)
+    values = values / max(norm(values), eps)
+    for _ in range(ns_steps):
+        values = a * values + b * values**3 + c * values**5
+    return (u * values @ vt).reshape(x.shape)
+
+
+def Muon(p, g, s, t, lr, weight_decay=0.1, momentum=0.95, nesterov=True, **form):
+    betas, eps = form.pop("adamw_betas", (0.9, 0.95)), form.pop("adamw_eps", 1e-8)
+    if not form.pop("use_muon", True) or p.ndim < 2:
+        m, root = _adam(g, s, t, *betas, eps)
+        return p - lr * (weight_decay * p + m / root)
+    rows, columns = len(p), p[0].size
+    like_adamw = form.pop("adjust_lr_fn", None) == "match_rms_adamw"
+    scale = 0.2 * np.sqrt(max(rows, columns)) if like_adamw else np.sqrt(max(1, rows / columns))
+    s["m"] = momentum * s["m"] + (1 - momentum) * g
+    direction = orthogonalize(
+        momentum * s["m"] + (1 - momentum) * g if nesterov else s["m"], **form
+    )
+    return p - lr * (weight_decay * p + scale * direction)
+
+
+def Prodigy(tensors, shared, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, d0=1e-6, **form):
+    """This one takes all tensors, each with its gradient and state, and updates them in place."""
+    (b1, b2), d, t = betas, shared.get("d", d0), shared.get("t", 0) + 1
+    b3, decouple = form.get("beta3", np.sqrt(b2)), form.get("decouple", True)
+    rate = lr * (np.sqrt(1 - b2**t) / (1 - b1**t) if form.get("use_bias_correction") else 1)
+    r = b3 * shared.get("r", 0)
+    for p, g, s in tensors:
+        g = g if decouple else g + weight_decay * p
+        s["m"], s["v"] = b1 * s["m"] + (1 - b1) * d * g, b2 * s["v"] + (1 - b2) * (d * g) ** 2
+        s["s"] = b3 * s["s"] + (1 if form.get("safeguard_warmup") else rate) * d**2 * g
+        r += rate * d**2 * np.sum(g * (s.setdefault("p0", p.copy()) - p))
+    estimate = form.get("d_coef", 1) * r / sum(np.abs(s["s"]).sum() for _, _, s in tensors)
+    most = max(shared.get("most", d0), estimate)
+    new = min(most, (max(d, estimate) if d == d0 else d) * form.get("growth_rate", np.inf))
+    shared.update(d=new, t=t, r=r, most=most)
+    for p, _, s in tensors:
+        m = s["m"] if b1 else s["m"] * new / d
+        p[...] = p - rate * d * (decouple * weight_decay * p + m / (np.sqrt(s["v"]) + new * eps))

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 from pathlib import Path
 
 from tinygrad.nn import optim
@@ -11,7 +12,7 @@ import clopt.tinygrad
 import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
-from clopt._rules.declare import HyperOrNone
+from clopt._rules.declare import Choice, Count, HyperOrNone
 from clopt.torch._options import SWITCHES, positional_names
 
 FOLDER = Path(clopt.__file__).parent / "_typed"
@@ -52,7 +53,7 @@ from typing import TypeVar, overload
 from numpy.typing import DTypeLike
 from clopt._devices.arrays import DeviceArray
 from clopt._launch.scalar import Scalar
-from clopt._optim.builtin import adam, adaptive, schedule_free, sgd, sign
+from clopt._optim.builtin import adam, adaptive, muon, prodigy, schedule_free, sgd, sign
 from clopt._tensors.tensor import AnyArray, Readable
 _Key = TypeVar("_Key")
 """
@@ -82,6 +83,10 @@ def keywords(kind, number="float"):
     for name, hyper in kind.hyperparameters.items():
         if isinstance(hyper, HyperOrNone):
             found[name] = type_of(None, number), hyper.default
+        elif isinstance(hyper, Count):
+            found[name] = "int", hyper.default
+        elif isinstance(hyper, Choice):
+            found[name] = f"Literal{list(filter(None, hyper.among))} | None", hyper.default
     found["lr"] = f"{number} | Callable[[int], float]", found["lr"][1]
     return found | {name: (TYPES[name], value) for name, value in (COMMON | GLOBAL).items()}
 
@@ -89,7 +94,7 @@ def keywords(kind, number="float"):
 def optimizer(kind, base, options, positional=()):
     def parameter(name):
         annotation, default = options[name]
-        return f"{name}: {annotation}" + f" = {default!r}" * (
+        return f"{name}: {annotation}" + f" = {'...' if default == math.inf else repr(default)}" * (
             default is not inspect.Parameter.empty
         )
 
@@ -98,12 +103,14 @@ def optimizer(kind, base, options, positional=()):
     parameters = ", ".join([*map(parameter, first), "*", *map(parameter, rest)])
     added = sorted(n for n in set(dir(kind)) - set(dir(clopt.Optimizer)) if n.islower())
     methods = [n for n in added if inspect.isfunction(getattr(kind, n)) and n[0] != "_"]
+    numbers = [n for n in added if isinstance(getattr(kind, n), property)]
     return (
         f"class {kind.__name__}({base}):\n"
         f'    """{inspect.getdoc(kind).splitlines()[0]}"""\n'
         "    def __init__(self, params: Iterable[Any] | Mapping[str, Any], "
         f"{parameters}) -> None: ...\n"
         + "".join(f"    def {name}(self) -> None: ...\n" for name in methods)
+        + "".join(f"    @property\n    def {name}(self) -> float: ...\n" for name in numbers)
     )
 
 

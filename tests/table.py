@@ -11,7 +11,7 @@ import clopt
 
 BETAS, EPS, DECAY = {"betas": (0.6, 0.8)}, {"eps": 0.1}, {"weight_decay": 0.3}
 DECOUPLED, MOMENTUM = {"decoupled_weight_decay": True}, {"momentum": 0.8}
-CAUTION = {"caution": True}
+CAUTION, FAR = {"caution": True}, {"d0": 0.01}
 ADAM = [[BETAS], [EPS], [DECAY], [{"betas": (0.0, 0.0)}, EPS]]
 
 # For each optimizer, a rate and some chains of options. The last option of a chain is the one
@@ -92,9 +92,40 @@ TABLE = {
             [{"t_beta3": 8}],
         ],
     ),
+    "Muon": (
+        0.05,
+        [
+            [DECAY],
+            [{"momentum": 0.5}],
+            [{"nesterov": False}],
+            [{"ns_coefficients": (2, -1.5, 0.5)}],
+            [{"eps": 100.0}],
+            [{"ns_steps": 2}],
+            [{"adjust_lr_fn": "match_rms_adamw"}],
+            [{"use_muon": False}],
+            [{"adamw_betas": (0.6, 0.8)}],
+            [{"adamw_eps": 0.1}],
+        ],
+    ),
+    "Prodigy": (
+        1.0,
+        [
+            [FAR, BETAS],
+            [FAR, {"betas": (0.0, 0.9)}],
+            [FAR, {"beta3": 0.5}],
+            [FAR, EPS],
+            [FAR, DECAY],
+            [FAR, DECAY, {"decouple": False}],
+            [FAR, {"use_bias_correction": True}],
+            [FAR, {"safeguard_warmup": True}],
+            [FAR],
+            [FAR, {"d_coef": 0.5}],
+            [FAR, {"growth_rate": 1.1}],
+        ],
+    ),
     "ScheduleFreeAdamW": (0.05, [*ADAM[:3], [{"warmup_steps": 5}], [{"weight_lr_power": 0}]]),
 }
-IN_TORCH = [name for name in TABLE if hasattr(torch.optim, name)]
+IN_TORCH = [name for name in TABLE if hasattr(torch.optim, name) and name != "Muon"]  # It rounds.
 
 # Whole chunks and ragged ends in both launch shapes; matrices with and without whole vectors.
 SHAPES = [(3, 5), (20001,), (), (130, 160), (2, 3, 7), (1,)]
@@ -108,7 +139,9 @@ def merged(chain):
 
 def options_of(name):
     """Options under which an optimizer keeps state."""
-    return {"lr": TABLE[name][0]} | (MOMENTUM if name in ("SGD", "RMSprop") else {})
+    return {"lr": TABLE[name][0]} | {"SGD": MOMENTUM, "RMSprop": MOMENTUM, "Prodigy": FAR}.get(
+        name, {}
+    )
 
 
 def weights(shapes=SHAPES, dtype="float32"):
@@ -180,7 +213,14 @@ def _by_paper(name, params, options, dtype):
     states = [defaultdict(float) for _ in params]
     sign = -1 if options.pop("maximize", False) else 1
 
+    shared = {}
+
     def step_all(grads, lr):
+        if name == "Prodigy":
+            each = zip(params, grads, states, strict=True)
+            tensors = [(p, sign * g, state) for p, g, state in each if g is not None]
+            papers.Prodigy(tensors, shared, lr, **options)
+            return
         for p, g, state in zip(params, grads, states, strict=True):
             if g is not None:
                 state["t"] += 1

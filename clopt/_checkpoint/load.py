@@ -55,7 +55,7 @@ def keys_of(declaration: Declaration) -> set[str]:
     """Of every plane that its states may have been saved with."""
     return {
         name + plane.suffix
-        for name, declared in declaration.all_states.items()
+        for name, declared in declaration.tensor_states.items()
         for format in formats.for_saved_state(declared.moment)
         for plane in format.planes
     }
@@ -104,7 +104,7 @@ def _accept(
         if weight and field(weight, "dtype") != layout.dtype.name:
             del entry[RESIDUAL]  # It continues the digits of another type.
     states, stored = dict(param.states), {}
-    for name, declared in declaration.all_states.items():
+    for name, declared in declaration.tensor_states.items():
         if name not in entry:
             continue
         own = stored_state(declaration, structure, name, layout.dtype)

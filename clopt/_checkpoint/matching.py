@@ -76,7 +76,11 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
     name = params.declaration.name
     if about.get("optimizer", name) != name:
         raise CheckpointError(f"the state was saved by {about['optimizer']}, not by {name}")
-    scaler = field(about, "scaler")
+    scaler, state = field(about, "scaler"), about.get("state", {})
+    for key in () if state is None else field({"state": state}, "state", Mapping):
+        if key not in params.declaration.shared_states:
+            raise CheckpointError(f"the optimizer has saved {key!r}, unknown to {name}")
+        field(state, key, float)
     with checking():
         return {
             "steps": _checks.integer("steps", field(about, "steps")),
@@ -85,6 +89,7 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
             ),
             "seed": _checks.integer("seed", field(about, "seed"), -(2**63), 2**64 - 1),
             "training": _checks.flag("training", field(about, "training")),
+            "state": state,  # None: it was not known yet when the header was copied.
             "scaler": scaler
             and {
                 "scale": _checks.number("scale", field(scaler, "scale"), "(0, 3.4e38]"),
@@ -115,6 +120,8 @@ def match(params: Params, saved: Any) -> Checkpoint:
             progress = progress_in(params, field(groups[0], "clopt", str))
         else:  # torch keeps no count of its own, but a tensor that was never left out has it.
             _require_same_optimizer(params.declaration, groups)
+            if entries and (shared := params.declaration.shared_states):
+                raise CheckpointError(f"the saved state lacks {shared[0]!r}: clopt did not save it")
             progress = header(params) | {"steps": 0, "most_steps": 0, "scaler": None}
         named = [field(g, "param_names", Sequence) for g in groups if "param_names" in g]
         names = [str(name) for group in named for name in group]

@@ -49,6 +49,8 @@ class Profile:
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
     unrolls: bool = False  # long loops, wholly. AMD's compiler then runs out of registers.
     serial_chunk: int = 2**14
+    register_lanes: int = 8  # float32s in a CPU's vector register
+    tensor_cores: bool = False  # NVIDIA's, with bfloat16
     ptx: bool = False  # CUDA's driver launches what is compiled.
 
     @property
@@ -107,6 +109,7 @@ VENDORS = {
         group=128,
         lanes=8,
         unrolls=True,
+        tensor_cores=True,
     ),
 }
 
@@ -116,7 +119,7 @@ def profile_of(device: cl.Device) -> Profile:
     tuned = VENDORS["nvidia"] if is_nvidia(device) else Profile()
     # Mesa's CPU device runs work-items in the lanes of its vectors, as a GPU does.
     if is_cpu(device) and platform != "rusticl":
-        tuned = CPU
+        tuned = replace(CPU, register_lanes=16 if device.native_vector_width_float >= 16 else 8)
     arguments = device.max_parameter_size // 8
     return replace(
         tuned,
@@ -130,6 +133,7 @@ def profile_of(device: cl.Device) -> Profile:
         max_arguments=VENDORS["apple"].max_arguments if platform == "Apple" else arguments,
         max_group=min(tuned.max_group, device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory=device.local_mem_size,
+        tensor_cores=tuned.tensor_cores and device.compute_capability_major_nv >= 8,
     )
 
 

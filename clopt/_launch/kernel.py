@@ -53,6 +53,7 @@ class Kernel:
     # Its results owe their error to narrow storage or to exp, not to the last bit of a division
     # or to numbers below 1e-38. NVIDIA spends a third of its instructions on those.
     rough: bool = False
+    tile_bytes: int = 0  # of local memory, beside arrays with an entry for each work-item
     by_address: frozenset[str] = frozenset()  # operands whose slot is in the array `addresses`
 
     def flags(self, profile: Profile) -> tuple[str, ...]:
@@ -97,7 +98,8 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
 
 @lru_cache(512)
 def local_bytes(kernel: Kernel, source: Source) -> int:
-    """What a group shares. Each of its arrays has an entry for each work-item."""
+    """What a group shares."""
     scalar = kernel.arithmetic.itemsize
     sizes = {"float": 4, "scalar": scalar, "scalar4": 4 * scalar}
-    return kernel.shape.group * sum(map(sizes.__getitem__, _LOCAL_ARRAY.findall(source.text)))
+    each = sum(map(sizes.__getitem__, _LOCAL_ARRAY.findall(source.text)))
+    return kernel.shape.group * each + kernel.tile_bytes

@@ -14,7 +14,10 @@ from clopt._change import Action
 from clopt._checkpoint import load, matching, save
 from clopt._checkpoint.matching import Checkpoint
 from clopt._checkpoint.save import saved_rate, step_dtype
+from clopt._launch.plan import Plan
+from clopt._ops.products import Buffers, Products, Stack
 from clopt._optim import ema
+from clopt._optim.across import rule_across
 from clopt._optim.optimizer import Optimizer
 from clopt._params import state
 from clopt._params.framework import Bucket, Framework, SumAcross
@@ -30,6 +33,7 @@ from clopt._params.groups import (
 )
 from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
 from clopt._params.params import TIED_WEIGHTS
+from clopt._rules.tensor_rule import TensorRule
 from clopt._scaler import LossScaler
 from clopt._tensors.view import View
 
@@ -40,10 +44,15 @@ __all__ = [
     "TIED_WEIGHTS",
     "Adapter",
     "Bucket",
+    "Buffers",
     "Checkpoint",
     "Param",
+    "Plan",
+    "Products",
+    "Stack",
     "StateArray",
     "SumAcross",
+    "TensorRule",
     "as_groups",
     "checked_option",
     "defaults_of",
@@ -68,6 +77,14 @@ class Adapter(Framework):
     @property
     def takes_norm(self) -> bool:
         return self.core._stepper.clipping.active
+
+    @property
+    def sums_over_tensors(self) -> bool:
+        return self.takes_norm or rule_across(self._params) is not None
+
+    @property
+    def shared_states(self) -> Sequence[str]:
+        return self._params.declaration.shared_states
 
     @property
     def scaler(self) -> LossScaler | None:

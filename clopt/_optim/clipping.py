@@ -86,15 +86,17 @@ class Clipping:
         if sum_across:
             (total,) = plan.scratch([partial_bytes(arithmetic)])
             norm.add_total(plan, partials, arithmetic, total)
-            plan.commands.append(partial(_exchange, plan.device, total, arithmetic, sum_across))
+            plan.commands.append(partial(exchange, plan.device, total, arithmetic, sum_across))
             partials = total, 1
         plan.harmless = len(plan.commands)
         scales = self.scaler is not None
         norm.add_verdict(plan, partials, arithmetic, self.verdict, skips=self.skips, scales=scales)
 
 
-def _exchange(device: Device, total: View, arithmetic: DType, sum_across: SumAcross) -> Outcome:
-    sum_across(
-        device, total.memory[0], partial_bytes(arithmetic) // arithmetic.itemsize, arithmetic
-    )
+def exchange(
+    device: Device, totals: View, arithmetic: DType, sum_across: SumAcross, count: int = 1
+) -> Outcome:
+    """Sum so many partial results over the ranks."""
+    each = partial_bytes(arithmetic) // arithmetic.itemsize
+    sum_across(device, totals.memory[0], count * each, arithmetic)
     return device.marker()()

@@ -1,7 +1,7 @@
 """Groups' numbers on the device. They are data, so changing one compiles nothing."""
 
 import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from clopt._devices.arrays import FrameworkArray
 from clopt._devices.device import Device
 from clopt._params.groups import checked_option, rate_at
-from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import TensorRule
@@ -21,21 +20,22 @@ _ALIGNMENT = 8
 class Numbers:
     """A `Numbers` of kernels/step/uniforms.cl.j2 for each rule in each group."""
 
-    def __init__(self, device: Device, params: Sequence[Param]) -> None:
+    def __init__(self, device: Device, rules: Iterable[tuple[int, TensorRule]]) -> None:
+        """Each rule comes with its group."""
         self._device = device
         self._offsets: dict[tuple[int, int], tuple[TensorRule, int]] = {}  # by group and rule's id
         size = 0
-        for param in params:
-            if (key := (param.group, id(param.rule))) not in self._offsets:
-                self._offsets[key] = param.rule, size
-                size += len(param.rule.numbers) * param.rule.arithmetic.itemsize
+        for group, rule in rules:
+            if (key := (group, id(rule))) not in self._offsets:
+                self._offsets[key] = rule, size
+                size += len(rule.numbers) * rule.arithmetic.itemsize
                 size += -size % _ALIGNMENT
         self._buffer = device.zeros(size)
         self._written: tuple[object, bytes] = (None, b"")  # for what, and the bytes
         self._used = False
 
-    def view(self, param: Param) -> View:
-        return View((self._buffer,), self._offsets[param.group, id(param.rule)][1])
+    def view(self, group: int, rule: TensorRule) -> View:
+        return View((self._buffer,), self._offsets[group, id(rule)][1])
 
     def update(self, params: Params, grad_scale: float) -> None:
         groups, rates = params.groups, params.framework.rates

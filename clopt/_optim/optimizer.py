@@ -30,6 +30,7 @@ from clopt._params.groups import (
 )
 from clopt._params.params import Params
 from clopt._params.progress import Progress
+from clopt._params.shared import SharedState
 from clopt._rules.declare import Declaration, Hyper, State
 from clopt._setting import Setting
 from clopt._tensors.tensor import Readable
@@ -108,7 +109,7 @@ class Optimizer:
             clipping = Clipping(
                 device, options["max_grad_norm"], options["scaler"], options["skip_nonfinite"]
             )
-            progress = Progress(seed, clipping.scaler)
+            progress = Progress(seed, clipping.scaler, SharedState(device, declaration))
             self._params = Params(declaration, device, self._framework, progress)
             self._params.add(groups)
         self._stepper = Stepper(self._params, clipping, require_grads=missing == "error")
@@ -163,6 +164,10 @@ class Optimizer:
         """How many steps were applied. Skipped ones do not count, so this may wait for one."""
         with guard, self._lock:
             return self._params.progress.steps
+
+    def _shared_state(self) -> dict[str, float]:
+        with guard, self._lock:
+            return self._params.progress.shared.read()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:

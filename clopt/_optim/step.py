@@ -4,33 +4,26 @@ It begins with all that can fail, and plans each bucket. The buckets then run, a
 counted, as one change.
 """
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from clopt._change import Action
-from clopt._dtypes import C_TYPES, arithmetic
 from clopt._errors import Error
 from clopt._launch.cache import PlanCache
 from clopt._launch.plan import Plan, planned
-from clopt._launch.planner import Job
 from clopt._launch.result import Latest
 from clopt._launch.run import Run
 from clopt._ops import maps
-from clopt._ops.elementwise import Variable, users
 from clopt._ops.norm import verdict_dtype
 from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
-from clopt._optim.numbers import Numbers
 from clopt._optim.stall import Stall
+from clopt._optim.updates import Updates
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._programs.source import Source
-from clopt._rules.axes import LINES, MOST_ELEMENTS
-from clopt._rules.lower import lower
 from clopt._rules.tensor_rule import TensorRule, sections_of
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.tensor import Addresses, describe, require_shape
@@ -65,7 +58,8 @@ class Stepper:
         grads = grads if isinstance(grads, Addresses) else params.in_order(grads)
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
-        if len(buckets := params.framework.buckets) <= 1:
+        # A sum over all tensors has to be taken before any bucket can be updated.
+        if len(buckets := params.framework.buckets) <= 1 or self._updates.across:
             runs = [self._run(grads, _WHOLE[bool(zero_grads)], grad_scale)]
             actions = self._around(runs[0])
         else:
@@ -75,7 +69,7 @@ class Stepper:
                 own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
                 runs.append(self._run(own, _Parts(False, True, zero_grads), grad_scale))
                 actions += [before, *runs[-1].actions(), after]
-        self._numbers.update(params, 1.0 if self.clipping.active else grad_scale)
+        self._updates.numbers.update(params, 1.0 if self.clipping.active else grad_scale)
         verdict = runs[0].result
         result = StepResult(verdict) if verdict else _NO_RESULT
         count = progress.count[0] + 1, verdict if self.clipping.skips else progress.count[1]
@@ -98,10 +92,12 @@ class Stepper:
         try:
             self._start_afresh()
             run = self._run(grads, _Parts(zeroes=bool(zero_grads), counts=True), grad_scale)
-            self._numbers.update(params, 1.0 if clipping.active else grad_scale)
+            self._updates.numbers.update(params, 1.0 if clipping.active else grad_scale)
         finally:
             self._version = -1  # So the next step starts afresh too.
-        verdict = Latest(params.device, clipping.verdict.memory[0], verdict_dtype(self._widest))
+        verdict = Latest(
+            params.device, clipping.verdict.memory[0], verdict_dtype(self._updates.widest)
+        )
         result = StepResult(verdict) if clipping.active else _NO_RESULT
         graphs.keep(run, params)
         params.progress.replayed = graphs.replays, verdict
@@ -129,9 +125,11 @@ class Stepper:
         everyone = dict.fromkeys(k for k, param in enumerate(params.all) if not param.frozen)
         # Another seed, lest the weights round as they did in the last step.
         seed = ~params.progress.seed
-        plan = planned(params.device, lambda new: self._add_updates(new, everyone, seed, rule_of))
-        self._numbers.update(params, 1.0)
-        run = Run(plan, self._weights, {})
+        plan = planned(
+            params.device, lambda new: self._updates.add(new, everyone, seed, None, rule_of)
+        )
+        self._updates.numbers.update(params, 1.0)
+        run = Run(plan, self._updates.weights, {})
         actions = self._around(run)
         actions.append(partial(setattr, params.progress, "training", training))
         notice = partial(params.framework.weights_changed, params.all, None)
@@ -141,7 +139,9 @@ class Stepper:
         """The kernels of a step whose gradients are stored as the weights are."""
         self._catch_up()
         grads = {
-            k: view for k, view in enumerate(self._weights.views) if not self._params.all[k].frozen
+            k: view
+            for k, view in enumerate(self._updates.weights.views)
+            if not self._params.all[k].frozen
         }
         plan = planned(self._params.device, lambda new: self._fill(new, grads, _Parts()), dry=True)
         return plan.sources
@@ -154,12 +154,8 @@ class Stepper:
 
     def _start_afresh(self) -> None:
         params = self._params
-        self._weights = Bindings(params.device)
-        for param in params.all:
-            self._weights.add(param.weight, writes=True)
-        self._widest = arithmetic(*{param.weight.layout.dtype for param in params.all})
-        self._numbers = Numbers(params.device, params.all)
-        self._plans = PlanCache(params.device, self._weights.addresses, params.occupied)
+        self._updates = Updates(params, getattr(self, "_updates", None))
+        self._plans = PlanCache(params.device, self._updates.weights.addresses, params.occupied)
         self._version = params.version
 
     def _around(self, run: Run) -> list[Action]:
@@ -174,9 +170,10 @@ class Stepper:
             self._fill(plan, dict(zip(present, views, strict=True)), parts)
 
         gather, trusted = partial(self._gather, grads, parts), self._params.framework.watches_arrays
-        found = self._plans.find(parts, grads, gather, fill, trusted)
+        purpose = parts, *self._updates.settings().values()
+        found = self._plans.find(purpose, grads, gather, fill, trusted)
         arguments = self.clipping.arguments(grad_scale)
-        return Run(*found, arguments, self._weights, *self.clipping.bindings)
+        return Run(*found, arguments, self._updates.weights, *self.clipping.bindings)
 
     def _gather(self, grads: Sequence[Any] | Addresses, parts: _Parts, bindings: Bindings) -> None:
         arrays = grads.arrays(bindings.device) if isinstance(grads, Addresses) else grads
@@ -198,51 +195,13 @@ class Stepper:
 
     def _fill(self, plan: Plan, grads: dict[int, View], parts: _Parts) -> None:
         if parts.clips and self.clipping.active:
-            self.clipping.add(plan, grads.values(), self._widest, self._params.framework.sum_across)
+            self.clipping.add(
+                plan, grads.values(), self._updates.widest, self._params.framework.sum_across
+            )
         if parts.updates:
-            self._add_updates(plan, grads, self._params.progress.seed, lambda param: param.rule)
+            verdict = self.clipping.verdict if self.clipping.active else None
+            self._updates.add(plan, grads, self._params.progress.seed, verdict)
         if parts.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
         if parts.counts and self.graphs:
             self.graphs.add_count(plan)
-
-    def _add_updates(
-        self,
-        plan: Plan,
-        grads: Mapping[int, View | None],
-        seed: int,
-        rule_of: Callable[[Param], TensorRule],
-    ) -> None:
-        alike: dict[tuple[TensorRule, Variable, Variable | None], list[Job]] = defaultdict(list)
-        for index, grad in grads.items():
-            param, weight = self._params.all[index], self._weights.fixed(self._weights.views[index])
-            _require_one_piece(param, weight, grad or weight)
-            views = {key: view for key, (_, view) in param.arrays.items()}
-            views |= {"p": weight, "g": grad or View(), "verdict": self.clipping.verdict}
-            views["numbers"] = self._numbers.view(param)
-            size = weight.layout.size
-            fields = {"random_stream": _hash(seed, param), "numel": size, "partials_count": 0}
-            g = None if grad is None else users("g", grad)
-            alike[rule_of(param), users("p", weight), g].append(Job(size, views, fields))
-        for (rule, p, g), jobs in alike.items():
-            itemsize = rule.arithmetic.itemsize
-            scalars = plan.scratch([max(len(rule.scalars), 1) * itemsize] * len(jobs), itemsize)
-            for job, view in zip(jobs, scalars, strict=True):
-                job.views["scalars"] = view
-            verdict_type = C_TYPES[self._widest] if g and self.clipping.active else None
-            for each in lower(plan.profile, rule, p, g, verdict_type):
-                each.add(plan, jobs)
-
-
-def _hash(seed: int, param: Param) -> int:
-    digest = hashlib.blake2b(f"{seed} {param.random_stream}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
-
-
-def _require_one_piece(param: Param, weight: View, grad: View) -> None:
-    large = weight.layout.size > MOST_ELEMENTS or weight.span or grad.span
-    if large and any(section.level in LINES for section in param.rule.sections):
-        raise ValueError(
-            f"{param.weight.label} is too large for sums by row and column, which need it in one "
-            f"buffer and of at most {MOST_ELEMENTS} elements; split it"
-        )

@@ -7,7 +7,9 @@ from clopt._change import Action
 from clopt._devices.arrays import FrameworkArray
 from clopt._devices.device import Buffer, Device
 from clopt._dtypes import DType
+from clopt._ops.products import Products
 from clopt._params.param import Param
+from clopt._rules.tensor_rule import TensorRule
 
 SumAcross: TypeAlias = Callable[[Device, Buffer, int, DType], None]  # and so many of this type
 
@@ -30,6 +32,7 @@ class Framework:
     # Adds up the numbers in this buffer, in place and in the device's order of work, over all
     # ranks that share out the weights.
     sum_across: SumAcross | None = None
+    products = Products()
     rates: Mapping[int, FrameworkArray] = {}  # by group, those that are to be read on the device
 
     def allocate(self, device: Device, nbytes: int) -> Buffer:
@@ -40,8 +43,11 @@ class Framework:
         """For errors and checkpoints, of a weight that came without a name."""
         return None
 
-    def check(self, param: Param) -> None:
-        """Raise if this weight cannot be trained with its rule and formats."""
+    def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
+        """Raise if this weight cannot be trained with its rule and formats.
+
+        `as_matrix` gives the rule that it would have with two axes or more.
+        """
 
     def lend(self) -> None:
         """The device is about to use the state and the weights."""

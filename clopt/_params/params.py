@@ -220,10 +220,11 @@ class Params:
         self, weight: Tensor, name: str | None, group: int, random_stream: int, structure: Structure
     ) -> Param:
         layout = weight.layout
-        rule = tensor_rule(self.declaration, structure, layout.dtype, len(layout.shape) >= 2)
+        rule_if = partial(tensor_rule, self.declaration, structure, layout.dtype)
+        rule = rule_if(len(layout.shape) >= 2)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
         param = Param(weight, name, group, random_stream, rule, states)
-        self.framework.check(param)
+        self.framework.check(param, partial(rule_if, True))
         return param
 
     def _allocate(self, params: Iterable[Param]) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from clopt._launch.result import Latest, Result
+from clopt._params.shared import SharedState
 from clopt._scaler import LossScaler
 
 
 class Progress:
-    def __init__(self, seed: int, scaler: LossScaler | None) -> None:
+    def __init__(self, seed: int, scaler: LossScaler | None, shared: SharedState) -> None:
+        self.shared = shared
         self.seed, self.scaler, self.training = seed, scaler, True
         # Steps tried, and the last verdict that could skip one. As a pair they change at once.
         self.count: tuple[int, Result | None] = (0, None)
@@ -26,7 +28,13 @@ class Progress:
 
     def saved(self) -> dict[str, Any]:
         scaler = self.scaler and self.scaler._read()
-        return {"steps": self.steps, "seed": self.seed, "scaler": scaler, "training": self.training}
+        saved = {
+            "steps": self.steps,
+            "seed": self.seed,
+            "scaler": scaler,
+            "training": self.training,
+        }
+        return saved | ({"state": self.shared.read()} if self.shared.names else {})
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         tried, verdict = self.count
@@ -34,3 +42,5 @@ class Progress:
         self.seed, self.training = saved["seed"], saved["training"]
         if self.scaler and saved["scaler"]:
             self.scaler._write(**saved["scaler"])
+        state = saved.get("state")
+        self.shared.write(self.shared.read() if state is None else state, saved["steps"])

@@ -3,11 +3,14 @@
 import re
 from dataclasses import dataclass
 
+from clopt._errors import BuildError
+
 # While text is being rendered, each line ends in a mark: its place in `_origins`, between NULs.
 _MARK = re.compile("\0(\\d+)\0")
 _origins: list[tuple[str, int]] = []
 
 _COMMENT = re.compile(r"//[^\n\0]*|/\*.*?\*/", re.DOTALL)
+ASSIGNED = re.compile(r"\b(\w+)\s*(?:[-+*/]?=(?!=)|\+\+|--)")
 _PLACE = re.compile(r"(?:<[\w ]+>|\S+?):(\d+):\d+:?")
 _DEFINED = re.compile(
     r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|(?:}|typedef \w+) (\w+);)", re.MULTILINE
@@ -25,6 +28,24 @@ def origin_of(marked: str) -> tuple[str, int] | None:
     """The file and line at which the first line of this text was written."""
     found = _MARK.search(marked)
     return _origins[int(found[1])] if found else None
+
+
+def where(marked: str) -> str:
+    return "{}:{}".format(*origin_of(marked) or ("the rule", 1))
+
+
+def unmarked(marked: str) -> str:
+    return _MARK.sub("", marked).strip()
+
+
+def until_closed(marked: str) -> int:
+    """How far it is to the parenthesis that closes one before the text."""
+    depth = 1
+    for index, character in enumerate(marked):
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return index
+    raise BuildError(f"{where(marked)}: a parenthesis is not closed")
 
 
 def without_comments(marked: str) -> str:
@@ -71,7 +92,7 @@ def _paragraphs(marked: str) -> list[list[_Line]]:
     paragraphs: list[list[_Line]] = [[]]
     depth = 0
     for raw in marked.split("\n"):
-        text, lines = _MARK.sub("", raw).strip(), paragraphs[-1]
+        text, lines = unmarked(raw), paragraphs[-1]
         if not text:
             if lines and depth == 0:
                 paragraphs.append([])

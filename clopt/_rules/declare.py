@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from clopt import _checks
 
-Level = Literal["element", "row", "column", "matrix", "tensor"]
+Level = Literal["element", "row", "column", "matrix", "tensor", "optimizer"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
 # Names that mean something in every rule, or in the kernels that call it.
@@ -72,6 +72,23 @@ class HyperOrNone(Hyper):
 
     def _checked(self, name: str, value: Any) -> Any:
         return _optional(name, value, None, str(self.within))
+
+
+class Count(Hyper):
+    """A whole number."""
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return _checks.whole(name, value, str(self.within))
+
+
+@dataclass(frozen=True)
+class Choice(Hyper):
+    """One of several names, which only Jinja sees."""
+
+    among: tuple[str | None, ...] = ()
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return _checks.choice(name, value, self.among)
 
 
 class LaterHyper(Hyper):
@@ -148,6 +165,14 @@ class Declaration:
         """Its own, and the average of the weights, which any optimizer can keep."""
         return {"ema": _EMA, **self.states}
 
+    @property
+    def tensor_states(self) -> dict[str, State]:
+        return {name: state for name, state in self.all_states.items() if state.per != "optimizer"}
+
+    @property
+    def shared_states(self) -> tuple[str, ...]:
+        return tuple(name for name, state in self.states.items() if state.per == "optimizer")
+
     def members(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Each hyperparameter's value, with tuples taken apart."""
         members: dict[str, Any] = {}
@@ -163,7 +188,7 @@ class Declaration:
         """Every number that a rule may use. They are derived here, in double precision."""
         numbers: dict[str, float] = {}
         for name, value in (self.members(options) | {"ema_decay": options["ema_decay"]}).items():
-            if not isinstance(value, bool):
+            if not isinstance(value, bool | str):
                 number = numbers[name] = math.nan if value is None else value
                 # A declared name comes before a derived one.
                 numbers.setdefault(f"one_minus_{name}", 1 - number)

@@ -1,16 +1,20 @@
 """A rule as it applies to one tensor: all that decides that tensor's kernels and its state."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from clopt import _checks
 from clopt._dtypes import FLOAT32, DType, arithmetic
 from clopt._errors import BuildError
 from clopt._ops import formats
 from clopt._ops.formats import Format
+from clopt._ops.orthogonalize import Settings
 from clopt._programs import render
 from clopt._rules import parse
+from clopt._rules.axes import LINES
+from clopt._rules.calls import Iteration
 from clopt._rules.declare import C_WORDS, Declaration, Level
 from clopt._rules.parse import Section
 
@@ -18,7 +22,7 @@ from clopt._rules.parse import Section
 class Structure(NamedTuple):
     """What of a group's options is more than a number."""
 
-    flags: tuple[tuple[str, bool], ...]  # A number is on unless it is 0 or None.
+    flags: tuple[tuple[str, bool | str], ...]  # A number is on unless it is 0 or None.
     averages: bool
     master_bits: int
     stochastic_rounding: bool
@@ -30,7 +34,7 @@ def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Struct
     """The rate must be a number. That it is 0 is an ordinary point of a schedule."""
     members = declaration.members(options)
     return Structure(
-        tuple((name, bool(value)) for name, value in members.items() if name != "lr"),
+        tuple((n, v if isinstance(v, str) else bool(v)) for n, v in members.items() if n != "lr"),
         options["ema_decay"] is not None,
         options["master_bits"],
         options["stochastic_rounding"],
@@ -56,11 +60,29 @@ class TensorRule:
     weight: Format
     states: tuple[StoredState, ...]
     numbers: tuple[str, ...]  # what the kernels read of the group's, in order
+    shared: tuple[str, ...] = ()  # the states per optimizer that it mentions
+
+    @cached_property
+    def iteration(self) -> Iteration | None:
+        return next((section.iteration for section in self.sections if section.iteration), None)
+
+    @cached_property
+    def across(self) -> tuple[Section, ...]:
+        return _across(self.sections)
 
     @property
     def scalars(self) -> tuple[str, ...]:
         """What its sections per tensor leave for later ones."""
         return tuple(name for s in self.sections if s.level == "tensor" for name in s.scalars)
+
+
+def _across(sections: Iterable[Section]) -> tuple[Section, ...]:
+    """The sections per optimizer, as those of a tensor that is handed its sums."""
+    return tuple(
+        replace(s, level="tensor", reductions=tuple(r._replace(argument="") for r in s.reductions))
+        for s in sections
+        if s.level == "optimizer"
+    )
 
 
 def stored_state(
@@ -88,27 +110,78 @@ def tensor_rule(
     declaration: Declaration, structure: Structure, dtype: DType, matrix: bool
 ) -> TensorRule:
     sections = sections_of(declaration.template, structure, dtype, matrix)
-    lines = [section for section in sections if section.level not in ("element", "tensor")]
+    lines = [section for section in sections if section.level in LINES]
     if lines and not matrix:
         raise BuildError(
             f"{lines[0].where}: a tensor of fewer than two axes has no {lines[0].level}; "
             "put this section under {% if matrix %}"
         )
+    for section in sections:
+        _require_iterable(section, structure, matrix)
     words = parse.words_of(sections)
     names = [name for name in declaration.all_states if name in words]
     states = tuple(stored_state(declaration, structure, name, dtype) for name in names)
     parse.require_order(sections, {state.name: state.per for state in states})
-    used = words | {state.initial for state in states}
-    numbers = [name for name in structure.numbers if name in used and name not in names]
-    if taken := C_WORDS.intersection([*numbers, *names]):
-        raise BuildError(f"{declaration.name}: OpenCL C has the name {min(taken)!r}; rename it")
     return TensorRule(
         sections,
         arithmetic(dtype),
         formats.for_weight(dtype, structure.master_bits, structure.stochastic_rounding),
-        states,
-        ("grad_factor", *numbers),
+        tuple(state for state in states if state.per != "optimizer"),
+        _numbers(declaration, structure, words, states),
+        tuple(state.name for state in states if state.per == "optimizer"),
     )
+
+
+@lru_cache(64)
+def shared_rule(declaration: Declaration, structure: Structure, dtype: DType) -> TensorRule:
+    """What runs once for a whole optimizer, in the form of one tensor's rule."""
+    sections = tensor_rule(declaration, structure, dtype, True).across
+    states = tuple(
+        stored_state(declaration, structure, name, dtype)._replace(per="tensor")
+        for name in declaration.shared_states
+    )
+    numbers = _numbers(declaration, structure, parse.words_of(sections), states)
+    return TensorRule(sections, dtype, formats.plain(dtype), states, numbers)
+
+
+def _numbers(
+    declaration: Declaration,
+    structure: Structure,
+    words: frozenset[str],
+    states: Sequence[StoredState],
+) -> tuple[str, ...]:
+    names, used = [state.name for state in states], words | {state.initial for state in states}
+    numbers = [name for name in structure.numbers if name in used and name not in names]
+    if taken := C_WORDS.intersection([*numbers, *names]):
+        raise BuildError(f"{declaration.name}: OpenCL C has the name {min(taken)!r}; rename it")
+    return ("grad_factor", *numbers)
+
+
+def _require_iterable(section: Section, structure: Structure, matrix: bool) -> None:
+    if section.iteration and not matrix:
+        raise BuildError(
+            f"{section.where}: a tensor of fewer than two axes cannot be orthogonalized; "
+            "put this under {% if matrix %}"
+        )
+    for name in section.iteration or ():
+        if isinstance(name, str) and name not in dict(structure.flags):
+            raise BuildError(
+                f"{section.where}: orthogonalize() takes a number or the name of a hyperparameter "
+                f"other than lr, not {name!r}"
+            )
+
+
+def settings_of(iteration: Iteration, members: Mapping[str, Any]) -> Settings:
+    """The call's arguments as they are for one group."""
+
+    def value(given: float | str) -> tuple[str, Any]:
+        return (
+            (given, members[given]) if isinstance(given, str) else ("orthogonalize's number", given)
+        )
+
+    a, b, c = (_checks.number(*value(each)) for each in iteration[1:4])
+    steps = _checks.whole(*value(iteration.steps), "[0, 100)")
+    return Settings(steps, (a, b, c), _checks.number(*value(iteration.eps), _checks.NOT_NEGATIVE))
 
 
 def always_kept(

@@ -14,7 +14,7 @@ from clopt._optim.adapter import Adapter, Checkpoint
 from clopt._tinygrad import internals
 
 _PROGRESS_BYTES = 256
-_PROGRESS_KEYS = ("steps", "seed", "scaler", "training")  # With the rest it might not fit.
+_PROGRESS_KEYS = ("steps", "seed", "scaler", "training", "state")  # With the rest it might not fit.
 
 
 class TinygradAdapter(Adapter):
@@ -33,7 +33,9 @@ class TinygradAdapter(Adapter):
     def state_tensors(self) -> dict[str, Any]:
         self.require_whole()
         header = json.loads(self.header())
-        text = json.dumps({key: header[key] for key in _PROGRESS_KEYS}).ljust(_PROGRESS_BYTES)
+        # It is loaded into a tensor of the same size, so that cannot depend on any value.
+        size = _PROGRESS_BYTES + sum(len(name) + 40 for name in self.shared_states)
+        text = json.dumps({key: header[key] for key in _PROGRESS_KEYS if key in header}).ljust(size)
         progress = Tensor(text.encode(), device=self._device).realize().is_param_(False)
         self._progress = progress.uop, progress
         return {"state": [shown for _, shown in self._arenas], "progress": progress}

@@ -168,6 +168,9 @@ class TinygradOptimizer(optim.Optimizer):
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
         return getattr(self._current(), name)(*arguments, **options)
 
+    def _read(self, name: str) -> Any:
+        return getattr(self._current(), name)
+
     @property
     def lr(self) -> Tensor:
         """The next rate, as the tensor that tinygrad's schedulers assign to.

@@ -9,7 +9,7 @@ from typing import TypeVar, overload
 from numpy.typing import DTypeLike
 from clopt._devices.arrays import DeviceArray
 from clopt._launch.scalar import Scalar
-from clopt._optim.builtin import adam, adaptive, schedule_free, sgd, sign
+from clopt._optim.builtin import adam, adaptive, muon, prodigy, schedule_free, sgd, sign
 from clopt._tensors.tensor import AnyArray, Readable
 
 _Key = TypeVar("_Key")
@@ -306,6 +306,36 @@ class Lion(sign.Lion):
         queue: Queue | None = None,
     ) -> None: ...
 
+class Muon(muon.Muon):
+    """Momentum, orthogonalized by Newton and Schulz (Jordan et al., 2024), as torch.optim.Muon."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 0.001,
+        *,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-07,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        use_muon: bool = True,
+        adamw_betas: Sequence[float] = (0.9, 0.95),
+        adamw_eps: float = 1e-08,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+
 class NAdam(adam.NAdam):
     """Adam with Nesterov momentum (Dozat, 2016), as torch.optim.NAdam."""
     def __init__(
@@ -330,6 +360,38 @@ class NAdam(adam.NAdam):
         missing_grad: Literal["skip", "error"] = "skip",
         queue: Queue | None = None,
     ) -> None: ...
+
+class Prodigy(prodigy.Prodigy):
+    """Adam that estimates its own rate (Mishchenko and Defazio, 2024), as the package prodigyopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 1.0,
+        *,
+        betas: Sequence[float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-08,
+        weight_decay: float = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-06,
+        d_coef: float = 1.0,
+        growth_rate: float = ...,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+    @property
+    def d(self) -> float: ...
 
 class RAdam(adam.RAdam):
     """Rectified Adam (Liu et al., 2020), as torch.optim.RAdam."""
@@ -766,7 +828,9 @@ __all__ = [
     "LAMB",
     "LARS",
     "Lion",
+    "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

@@ -336,6 +336,38 @@ class Lion(TinygradOptimizer):
         queue: Queue | None = None,
     ) -> None: ...
 
+class Muon(TinygradOptimizer):
+    """Momentum, orthogonalized by Newton and Schulz (Jordan et al., 2024), as torch.optim.Muon."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 0.001,
+        momentum: float = 0.95,
+        weight_decay: float = 0.1,
+        ns_steps: int = 5,
+        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        nesterov: bool = True,
+        device: str | None = None,
+        fused: bool | None = None,
+        *,
+        eps: float = 1e-07,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        use_muon: bool = True,
+        adamw_betas: Sequence[float] = (0.9, 0.95),
+        adamw_eps: float = 1e-08,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+
 class NAdam(TinygradOptimizer):
     """Adam with Nesterov momentum (Dozat, 2016), as torch.optim.NAdam."""
     def __init__(
@@ -362,6 +394,40 @@ class NAdam(TinygradOptimizer):
         missing_grad: Literal["skip", "error"] = "skip",
         queue: Queue | None = None,
     ) -> None: ...
+
+class Prodigy(TinygradOptimizer):
+    """Adam that estimates its own rate (Mishchenko and Defazio, 2024), as the package prodigyopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Callable[[int], float] = 1.0,
+        *,
+        device: str | None = None,
+        fused: bool | None = None,
+        betas: Sequence[float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-08,
+        weight_decay: float = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-06,
+        d_coef: float = 1.0,
+        growth_rate: float = ...,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+    ) -> None: ...
+    @property
+    def d(self) -> float: ...
 
 class RAdam(TinygradOptimizer):
     """Rectified Adam (Liu et al., 2020), as torch.optim.RAdam."""
@@ -514,7 +580,9 @@ __all__ = [
     "LAMB",
     "LARS",
     "Lion",
+    "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

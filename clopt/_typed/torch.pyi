@@ -375,6 +375,42 @@ class Lion(TorchOptimizer):
         process_group: Any = None,
     ) -> None: ...
 
+class Muon(TorchOptimizer):
+    """Momentum, orthogonalized by Newton and Schulz (Jordan et al., 2024), as torch.optim.Muon."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Tensor | Callable[[int], float] = 0.001,
+        weight_decay: float | Tensor = 0.1,
+        momentum: float | Tensor = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float | Tensor] = (3.4445, -4.775, 2.0315),
+        eps: float | Tensor = 1e-07,
+        ns_steps: int = 5,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        *,
+        use_muon: bool = True,
+        adamw_betas: Sequence[float | Tensor] = (0.9, 0.95),
+        adamw_eps: float | Tensor = 1e-08,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        offload: bool = False,
+        process_group: Any = None,
+    ) -> None: ...
+
 class NAdam(TorchOptimizer):
     """Adam with Nesterov momentum (Dozat, 2016), as torch.optim.NAdam."""
     def __init__(
@@ -405,6 +441,44 @@ class NAdam(TorchOptimizer):
         offload: bool = False,
         process_group: Any = None,
     ) -> None: ...
+
+class Prodigy(TorchOptimizer):
+    """Adam that estimates its own rate (Mishchenko and Defazio, 2024), as the package prodigyopt."""
+    def __init__(
+        self,
+        params: Iterable[Any] | Mapping[str, Any],
+        lr: float | Tensor | Callable[[int], float] = 1.0,
+        *,
+        betas: Sequence[float | Tensor] = (0.9, 0.999),
+        beta3: float | Tensor | None = None,
+        eps: float | Tensor = 1e-08,
+        weight_decay: float | Tensor = 0,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float | Tensor = 1e-06,
+        d_coef: float | Tensor = 1.0,
+        growth_rate: float | Tensor = ...,
+        maximize: bool = False,
+        master_bits: int = 32,
+        stochastic_rounding: bool = False,
+        state_dtype: Any = None,
+        ema_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        scaler: LossScaler | None = None,
+        skip_nonfinite: bool | None = None,
+        seed: int = 0,
+        missing_grad: Literal["skip", "error"] = "skip",
+        queue: Queue | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        offload: bool = False,
+        process_group: Any = None,
+    ) -> None: ...
+    @property
+    def d(self) -> float: ...
 
 class RAdam(TorchOptimizer):
     """Rectified Adam (Liu et al., 2020), as torch.optim.RAdam."""
@@ -576,7 +650,9 @@ __all__ = [
     "LAMB",
     "LARS",
     "Lion",
+    "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",

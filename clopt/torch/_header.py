@@ -37,14 +37,17 @@ class VisibleHeader:
         if not self.is_behind:
             header = json.loads(str(self.shown))
             unknown = {"scaler": None, "lacks_scaler": True} if header["scaler"] else {}
+            unknown |= {"state": None} if "state" in header else {}
             self.show(json.dumps(header | {"steps": 0, "most_steps": 0} | unknown))
             self.is_behind = True
 
     @staticmethod
     def warn_if_incomplete(header: str) -> None:
-        if json.loads(header).get("lacks_scaler"):
+        about = json.loads(header)
+        if about.get("lacks_scaler") or about.get("state", {}) is None:
+            what = "loss scale" if about.get("lacks_scaler") else "state per optimizer"
             warnings.warn(
-                "these groups were copied while a step was under way, and lack its loss scale; "
+                f"these groups were copied while a step was under way, and lack its {what}; "
                 "read optimizer.state before copying them, or use state_dict()",
                 RuntimeWarning,
                 stacklevel=5,

@@ -254,6 +254,10 @@ class TorchOptimizer(Base):
             (adapter := self._current()).follow_options()
             return adapter.call(name, *arguments, **options)
 
+    def _read(self, name: str) -> Any:
+        with torch.no_grad(), guard:
+            return getattr(self._current().core, name)
+
     def _pass_header_on(self, zero: Any) -> None:
         """ZeRO saves its own copy of the groups, which it took as the last step returned."""
         with torch.no_grad(), guard:

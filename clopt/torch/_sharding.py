@@ -10,7 +10,7 @@ import torch
 
 from clopt._devices.device import Buffer, Device, raw
 from clopt._dtypes import DType
-from clopt._optim.adapter import Param, SumAcross
+from clopt._optim.adapter import Param, SumAcross, TensorRule
 from clopt.torch import _views as views
 from clopt.torch._array import TensorArray
 
@@ -57,7 +57,7 @@ def _shard_groups(param: Any) -> tuple[Any, ...]:
     return tuple(param.device_mesh.get_group(k) for k, p in placements if not p.is_replicate())
 
 
-def _flattened(param: torch.Tensor) -> bool:
+def flattened(param: torch.Tensor) -> bool:
     """Whether the first FSDP has cut it up, which leaves no trace of how."""
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
@@ -74,21 +74,21 @@ def _copied_within(param: Any, ranks: set[int]) -> bool:
     # FSDP's NO_SHARD leaves a weight its shape, and a flat one its whole size.
     whole = getattr(param, "_unpadded_unsharded_size", None)
     unsharded = param.ndim > 1 or (param.shape == whole and param.numel() > 1)
-    return len(ranks) > 1 and _flattened(param) and unsharded
+    return len(ranks) > 1 and flattened(param) and unsharded
 
 
 def sum_across(params: Sequence[torch.Tensor], zero: Any, given: Ranks | None) -> SumAcross | None:
     """How to add up every rank's squares, each once, so that all clip and skip alike."""
-    need = "max_grad_norm, scaler and skip_nonfinite need"
+    need = "sums over all tensors, for max_grad_norm, scaler, skip_nonfinite or Prodigy, need"
     ranks = _members(given.group) if given else set()
-    kinds = {(_shard_groups(param), _flattened(param)) for param in params}
+    kinds = {(_shard_groups(param), flattened(param)) for param in params}
     if len(kinds) > 1:
         raise ValueError(
             f"{need} all weights to be sharded alike, as fully_shard on the whole model does; "
             "else leave them out and clip with torch"
         )
-    shard_groups, flattened = kinds.pop() if kinds else ((), False)
-    if flattened and not given:
+    shard_groups, flat = kinds.pop() if kinds else ((), False)
+    if flat and not given:
         raise ValueError(f"{need} FSDP's ranks; pass process_group=model.process_group")
     if given and any(_copied_within(param, ranks) for param in params):
         raise ValueError(
@@ -125,15 +125,20 @@ def arrived(grad: torch.Tensor) -> torch.Tensor:
 
 
 def is_sharded(param: torch.Tensor) -> bool:
-    return bool(_shard_groups(param) or _flattened(param))
+    return bool(_shard_groups(param) or flattened(param))
 
 
-def require_shardable(param: Param, optimizer: str) -> None:
-    label = param.weight.label
-    if any(section.reductions for section in param.rule.sections):
+def require_shardable(param: Param, as_matrix: TensorRule | None, optimizer: str) -> None:
+    """A flattened weight may have been a matrix, whose rule is then given."""
+    label, remedy = (
+        param.weight.label,
+        "use DDP or ZeroRedundancyOptimizer, which keep tensors whole",
+    )
+    if param.rule.iteration or (as_matrix and as_matrix.iteration):
+        raise ValueError(f"{label} is sharded, and {optimizer} needs each matrix whole; {remedy}")
+    if any(section.reductions and section.level != "optimizer" for section in param.rule.sections):
         raise ValueError(
-            f"{label} is sharded, and {optimizer} needs sums over the whole tensor; use DDP or "
-            "ZeroRedundancyOptimizer, which keep tensors whole"
+            f"{label} is sharded, and {optimizer} needs sums over the whole tensor; {remedy}"
         )
     if any(state.format.block > 1 for state in param.rule.states):
         raise ValueError(

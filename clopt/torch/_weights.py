@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -12,11 +12,12 @@ import torch
 from clopt._devices.arrays import device_for
 from clopt._devices.device import Device
 from clopt._devices.opencl import Queue
-from clopt._optim.adapter import FROZEN, Adapter, Param, defaults_of, later_options
+from clopt._optim.adapter import FROZEN, Adapter, Param, TensorRule, defaults_of, later_options
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._gradients import Gradients
 from clopt.torch._options import PLAIN, plain, switches_of
+from clopt.torch._products import TorchProducts
 
 Groups = Sequence[dict[str, Any]]
 
@@ -74,13 +75,18 @@ class Weights(Adapter, ABC):
         self.switches = switches_of(optimizer._kind)
         self._later = later_options(optimizer._kind._declaration)
         self._device = device_for((), queue := self._queue(options["queue"]))
+        if self._device.profile.ptx or self._device.profile.uses_host_memory:
+            self.products = TorchProducts(
+                device if self._device.profile.ptx else torch.device("cpu")
+            )
         groups = optimizer.param_groups
         self.tensors, self._names = all_params(groups), names_of(groups)
         self._sizes = [len(group["params"]) for group in groups]
         # For each weight that is trained: its facts as the core has it, and its memory. A weight
         # that torch moves leaves that behind, still valid and still ours.
         self._trained: dict[int, tuple[object, object]] = {}
-        self._sharded: dict[int, Any] = {}  # the arrays of such weights, by their ids
+        # By their ids, the arrays of such weights, and whether each has lost its shape.
+        self._sharded: dict[int, tuple[Any, bool]] = {}
         self._distributed = False
         # The trained, the frozen, and a watch on the former. None after any change.
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
@@ -204,8 +210,11 @@ class Weights(Adapter, ABC):
         self._distributed |= any(views.is_distributed(self.tensors[k]) for k in indices)
         try:
             arrays = self._arrays(weights) if weights else {}
-            sharded = [arrays[k] for k in indices if sharding.is_sharded(self.tensors[k])]
-            self._sharded |= {id(array): array for array in sharded}
+            self._sharded |= {
+                id(arrays[k]): (arrays[k], sharding.flattened(self.tensors[k]))
+                for k in indices
+                if sharding.is_sharded(self.tensors[k])
+            }
             yield arrays
         except (TypeError, ValueError):  # They were refused, and so stay frozen.
             self._trained = {k: each for k, each in self._trained.items() if k not in thawed}
@@ -217,7 +226,7 @@ class Weights(Adapter, ABC):
         super().set_max_norm(limit)
 
     def _find_ranks(self, needed: bool = False) -> None:
-        if needed or self.takes_norm:
+        if needed or self.sums_over_tensors:
             trained = [self.tensors[index] for index in self._trained]
             self.sum_across = sharding.sum_across(trained, self._optimizer._zero, self._ranks)
 
@@ -243,6 +252,8 @@ class Weights(Adapter, ABC):
     def name_of(self, index: int) -> str | None:
         return self._names[index]
 
-    def check(self, param: Param) -> None:
+    def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
         if id(param.weight.array) in self._sharded:
-            sharding.require_shardable(param, self._optimizer._kind.__name__)
+            flattened = self._sharded[id(param.weight.array)][1]
+            hidden = as_matrix() if flattened else None
+            sharding.require_shardable(param, hidden, self._optimizer._kind.__name__)

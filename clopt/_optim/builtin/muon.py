@@ -1,0 +1,42 @@
+"""Muon."""
+
+from clopt._checks import FINITE
+from clopt._optim.optimizer import Optimizer
+from clopt._rules.declare import Choice, Count, Hyper, State
+
+
+class Muon(Optimizer):
+    """Momentum, orthogonalized by Newton and Schulz (Jordan et al., 2024), as torch.optim.Muon.
+
+        m = momentum m + (1 - momentum) g
+        X = momentum m + (1 - momentum) g,  or m without `nesterov`
+        X = X / max(|X|, eps),  and then `ns_steps` times  X = a X + b X X' X + c X X' X X' X
+        p = p - lr weight_decay p - lr scale X
+
+    a, b and c are `ns_coefficients`. The scale is sqrt(max(1, rows / columns)), or with
+    `adjust_lr_fn="match_rms_adamw"`, 0.2 sqrt(max(rows, columns)).
+
+    Unlike torch's it takes a whole model. Axes after the first are flattened into columns.
+    Tensors of fewer than two axes, and groups with `use_muon=False`, take AdamW with
+    `adamw_betas` and `adamw_eps`. Put embeddings and the output layer in such a group.
+    """
+
+    template = "rules/muon.cl.j2"
+    hyperparameters = {
+        "lr": Hyper(1e-3),
+        "weight_decay": Hyper(0.1),
+        "momentum": Hyper(0.95),
+        "nesterov": Hyper(True),
+        "ns_coefficients": Hyper((3.4445, -4.775, 2.0315), FINITE),
+        "eps": Hyper(1e-7),
+        "ns_steps": Count(5, "[0, 100)"),
+        "adjust_lr_fn": Choice(None, among=(None, "original", "match_rms_adamw")),
+        "use_muon": Hyper(True),
+        "adamw_betas": Hyper((0.9, 0.95), "[0, 1)"),
+        "adamw_eps": Hyper(1e-8),
+    }
+    states = {
+        "momentum_buffer": State(moment=1),
+        "exp_avg": State(moment=1),
+        "exp_avg_sq": State(moment=2),
+    }
