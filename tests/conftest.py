@@ -75,7 +75,7 @@ def shape(request, impose):
     """Runs a test in each launch shape, whatever the device is."""
     if request.param == "nvidia-shape":
         return impose(VENDORS["nvidia"])
-    return impose(serial=request.param == "cpu-shape")
+    return impose(serial=request.param == "cpu-shape", tensor_cores=False)
 
 
 @pytest.fixture(params=["native", "staged"])

@@ -51,6 +51,8 @@ def call_in(code: str) -> Call | None:
         raise refuse("needs a statement of its own, outside any braces or loop")
     length = source.until_closed(rest)
     argument, *more = _arguments(rest[:length])
+    if CALL.search(argument):
+        raise refuse("can be called only once in a rule")
     if source.ASSIGNED.search(argument):
         raise refuse("cannot assign in its argument; do that on the line above")
     if not source.words(argument) or len(more) > len(Iteration._fields):

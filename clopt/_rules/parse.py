@@ -76,7 +76,7 @@ def require_order(sections: Iterable[Section], levels: Mapping[str, Level]) -> N
         if level in LINES and elements_seen:
             _fail(section, f"a section per {level} must come before any per element")
         if iterated and section.iteration:
-            _fail(section, "a rule can call orthogonalize() only once")
+            _fail(section, "orthogonalize() can be called only once in a rule")
         if iterated and level == "optimizer":
             _fail(section, "a section per optimizer must come before orthogonalize()")
         iterated |= section.iteration is not None
