@@ -60,8 +60,11 @@ def _step(queue: cl.CommandQueue, step: Step) -> Trial:
 
 def traffic(step: Step, state_nbytes: int) -> int:
     """Weights and state are read and written. Gradients are read, and once more to clip."""
+    if step.optimizer == "Muon":  # It is bound by its products.
+        return 0
     count = sum(map(math.prod, step.shapes))
     each = (4 if "max_grad_norm" in step.options else 3) * np.dtype(step.dtype).itemsize
+    each += 8 * ("caution" in step.options)
     return (each + EARLIER_PASSES.get(step.optimizer, 0)) * count + 2 * state_nbytes
 
 

@@ -94,7 +94,7 @@ def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[s
         options.pop("state_dtype", None)
     kind: Any = getattr(torch.optim, step.optimizer, None)
     narrow = step.dtype != "float32" and step.options != ALL_BFLOAT16
-    if kind is None or narrow or "state_dtype" in options:
+    if kind is None or narrow or options.keys() & {"state_dtype", "caution"}:
         return
 
     def optimizer_step(**form: bool) -> Run:
@@ -108,9 +108,12 @@ def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[s
 
         return run
 
-    if "fused" in inspect.signature(kind).parameters and _runs(fused := optimizer_step(fused=True)):
+    forms = inspect.signature(kind).parameters
+    if "fused" in forms and _runs(fused := optimizer_step(fused=True)):
         yield "torch fused", fused
-    if step.name == step.optimizer or "fused" not in inspect.signature(kind).parameters:
+    if "foreach" not in forms:
+        yield "torch", optimizer_step()
+    elif step.name == step.optimizer or "fused" not in forms:
         yield "torch foreach", optimizer_step(foreach=True)
     if compiles:
         yield "torch.compile", torch.compile(optimizer_step())

@@ -91,7 +91,7 @@ SIX_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int
 ALL_BFLOAT16 = {"master_bits": 16, "state_dtype": "bfloat16"}
 
 # Bytes of each float32 element that a rule's earlier passes read.
-EARLIER_PASSES = {"LAMB": 16, "LARS": 8, "Adafactor": 16}
+EARLIER_PASSES = {"LAMB": 16, "LARS": 8, "Adafactor": 16, "Prodigy": 16}
 
 
 def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
@@ -108,6 +108,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
 
     clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
+    matrices = tuple(shape for shape in model[2:] if len(shape) == 2)
     return {
         "main": [
             Step("AdamW", model),
@@ -128,7 +129,19 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Loss("cross-entropy, 50257 classes", rows, 50257, compiled=True),
             Loss("cross-entropy, bfloat16", rows, 50304, "bfloat16"),
         ],
-        "optimizers": [Step(name, model, name, needs.get(name, {})) for name in sorted(built_in())],
+        "optimizers": [
+            *(
+                Step(name, model, name, needs.get(name, {}))
+                for name in sorted(built_in())
+                if name != "Muon"
+            ),
+            Step("AdamW with caution", model, options={"caution": True}),
+        ],
+        "muon": [
+            Step("Muon", matrices, "Muon"),
+            Step("clopt.torch Muon", matrices, "Muon", through="torch"),
+            Step("clopt.tinygrad Muon", matrices, "Muon", through="tinygrad"),
+        ],
         "scale": [
             Step("AdamW, ten times the model", model * 10),
             Step("AdamW, 20 times the small tensors", small * 20),

@@ -5,6 +5,7 @@ Each returns pairs of what the device gave and what it should have.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,29 @@ def row_and_column_sums() -> Pairs:
     yield weight.get(), 1.8
 
 
+def sums_across_tensors() -> Pairs:
+    # After one step each weight is 1 from its start, against its gradient. The second finds that.
+    weights = [_full(0), _full(0, shape=3)]
+    optimizer = clopt.Prodigy(weights, 2, betas=(0, 0), eps=1e-30, d0=0.5)
+    for _ in range(2):
+        optimizer.step([_full(2), _full(-3, shape=3)])
+    yield optimizer.d, 1
+
+
+def matrix_products() -> Pairs:
+    # A Hadamard matrix has all singular values alike, here 1/16 of its norm, and so has a row of
+    # them. An iteration multiplies it by a + b / 256 + c / 256^2, which is exact even in bfloat16.
+    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 8)
+    for copies in (1, 64):
+        grad = np.tile(hadamard, copies)
+        weight = _full(0, shape=grad.shape)
+        optimizer = clopt.Muon(
+            [weight], 1, weight_decay=0, momentum=0, ns_coefficients=(1, 512, 2**18), ns_steps=1
+        )
+        optimizer.step([clopt.to_device(grad)])
+        yield weight.get(), -7 * grad / math.sqrt(grad.size)
+
+
 def cross_entropy() -> Pairs:
     for classes in (3, SIZE):
         logits = _full(7, shape=(3, classes))
@@ -128,6 +152,8 @@ FAMILIES: dict[str, Callable[[], Pairs]] = {
     "clipping and skipping": clipping_and_skipping,
     "per-tensor norms": tensor_norms,
     "row and column sums": row_and_column_sums,
+    "sums across tensors": sums_across_tensors,
+    "matrix products": matrix_products,
     "cross-entropy": cross_entropy,
     "pointwise losses": pointwise_loss,
 }

@@ -97,7 +97,8 @@ class _Tile(NamedTuple):
 def _tile(profile: Profile, dtype: DType) -> _Tile:
     size = dtype.itemsize
     if dtype == BFLOAT16:
-        return _Tile("tensor_cores", Shape(128, 4), 128, 32, 3 * 2 * 128 * 32 * size, stages=3)
+        # Three stages of 32 would be all of 48 KiB, and NVIDIA's OpenCL keeps a few bytes of that.
+        return _Tile("tensor_cores", Shape(128, 4), 128, 16, 5 * 2 * 128 * 16 * size, stages=5)
     if profile.serial:
         side, depth = 256 // size, 32  # All within the 32 KiB that every device has.
         shape = Shape(1, profile.register_lanes)

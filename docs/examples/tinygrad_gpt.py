@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from functools import partial
 
 import corpus
 import numpy as np
@@ -10,7 +11,22 @@ from tinygrad import Context, Tensor, TinyJit, nn
 
 import clopt.tinygrad
 
-OPTIMIZERS = {"tinygrad": nn.optim.AdamW, "clopt": clopt.tinygrad.AdamW}
+
+def muon(params, lr, **options):
+    """The blocks' matrices are orthogonalized. With this scale, AdamW's rates suit them too."""
+    ends = [*params[:2], *params[-2:]]  # the embeddings and the output layer
+    groups = [{"params": ends, "use_muon": False}, {"params": params[2:-2]}]
+    return clopt.tinygrad.Muon(
+        groups, lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw", **options
+    )
+
+
+OPTIMIZERS = {
+    "tinygrad": nn.optim.AdamW,
+    "clopt": clopt.tinygrad.AdamW,
+    "muon": muon,
+    "muon-int8": partial(muon, state_dtype="int8"),
+}
 
 
 class Block:
@@ -40,12 +56,12 @@ class GPT:
         return logits.sparse_categorical_crossentropy(windows[:, 1:])
 
 
-def train(name, steps, width, layers, context=32):
+def train(name, steps, lr, width, layers, context=32):
     Tensor.manual_seed(0)
     model = GPT(width, layers, context)
     params = nn.state.get_parameters(model)
     Tensor.realize(*params)
-    optimizer = OPTIMIZERS[name](params, lr=1e-3)
+    optimizer = OPTIMIZERS[name](params, lr)
 
     @TinyJit
     @Context(TRAINING=1)
@@ -54,7 +70,7 @@ def train(name, steps, width, layers, context=32):
         loss = model(windows).backward()
         return loss.realize(*optimizer.schedule_step())
 
-    training, rng = corpus.split(corpus.read(), context + 1)[0], np.random.default_rng(0)
+    (training, held_out), rng = corpus.split(corpus.read(), context + 1), np.random.default_rng(0)
     losses, times = [], []
     for _ in range(steps):
         windows, start = (
@@ -67,13 +83,20 @@ def train(name, steps, width, layers, context=32):
     print(
         f"{name:8} loss {curve}; {1e3 * statistics.median(times):.1f} ms an iteration", flush=True
     )
+    if arguments.held_out:
+        windows = corpus.batch(held_out, 1024, np.random.default_rng(0)).astype(np.int32)
+        print(f"{'':8} held out: {model(Tensor(windows)).item():.3f}")
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("optimizers", nargs="*", default=list(OPTIMIZERS), help=", ".join(OPTIMIZERS))
+parser.add_argument(
+    "optimizers", nargs="*", default=["tinygrad", "clopt"], help=", ".join(OPTIMIZERS)
+)
 parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--lr", type=float, default=1e-3)
+parser.add_argument("--held-out", action="store_true", help="evaluate at the end")
 parser.add_argument("--width", type=int, default=64, help="a multiple of 32")
 parser.add_argument("--layers", type=int, default=2)
 arguments = parser.parse_args()
 for name in arguments.optimizers:
-    train(name, arguments.steps, arguments.width, arguments.layers)
+    train(name, arguments.steps, arguments.lr, arguments.width, arguments.layers)

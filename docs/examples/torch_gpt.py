@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from functools import partial
 
 import corpus
 import numpy as np
@@ -11,11 +12,21 @@ from torch import nn
 
 import clopt.torch
 
+
+def muon(params, lr, **options):
+    """The blocks' matrices are orthogonalized. With this scale, AdamW's rates suit them too."""
+    positions, tokens, *rest = params
+    groups = [{"params": [positions, tokens], "use_muon": False}, {"params": rest}]
+    return clopt.torch.Muon(groups, lr, 0.01, adjust_lr_fn="match_rms_adamw", **options)
+
+
 OPTIMIZERS = {
-    "torch": lambda params: torch.optim.AdamW(params, lr=1e-3, fused=True),
-    "clopt": lambda params: clopt.torch.AdamW(params, lr=1e-3),
-    "offload": lambda params: clopt.torch.AdamW(params, lr=1e-3, offload=True),
-    "7-byte": lambda params: clopt.torch.AdamW(params, lr=1e-3, master_bits=24, state_dtype="int8"),
+    "torch": partial(torch.optim.AdamW, fused=True),
+    "clopt": clopt.torch.AdamW,
+    "offload": partial(clopt.torch.AdamW, offload=True),
+    "7-byte": partial(clopt.torch.AdamW, master_bits=24, state_dtype="int8"),
+    "muon": muon,
+    "muon-int8": partial(muon, state_dtype="int8"),
 }
 
 
@@ -51,10 +62,10 @@ class GPT(nn.Module):
         )
 
 
-def batches(context, size, seed=0):
-    training, rng = corpus.split(corpus.read(), context + 1)[0], np.random.default_rng(seed)
+def batches(context, size, seed=0, held_out=False):
+    windows, rng = corpus.split(corpus.read(), context + 1)[held_out], np.random.default_rng(seed)
     while True:
-        yield torch.from_numpy(corpus.batch(training, size, rng)).long()
+        yield torch.from_numpy(corpus.batch(windows, size, rng)).long()
 
 
 def iteration(model, optimizer, windows):
@@ -73,6 +84,7 @@ def main():
         "optimizers", nargs="*", default=["torch", "clopt"], help=", ".join(OPTIMIZERS)
     )
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--gpt2", action="store_true", help="GPT-2's size, with 1024 tokens of context"
@@ -82,7 +94,8 @@ def main():
         torch.manual_seed(0)
         with torch.device(arguments.device):
             model = GPT(768, 12, 1024, 50304) if arguments.gpt2 else GPT()
-        optimizer = OPTIMIZERS[name]((model.bfloat16() if name == "7-byte" else model).parameters())
+        model = model.bfloat16() if name == "7-byte" else model
+        optimizer = OPTIMIZERS[name](model.parameters(), arguments.lr)
         data, losses, times = batches(model.context, 8), [], []
         for _ in range(arguments.steps):
             windows, start = next(data), time.perf_counter()
@@ -93,6 +106,10 @@ def main():
         if arguments.device == "cuda":  # torch keeps what it needed at its peak.
             free, total = torch.cuda.mem_get_info()
             print(f"{'':8} {(total - free) / 2**20:.0f} MiB of the card in use")
+        if not arguments.gpt2:
+            with torch.no_grad():
+                windows = next(batches(model.context, 1024, held_out=True)).to(arguments.device)
+                print(f"{'':8} held out: {model(windows):.3f}")
 
 
 if __name__ == "__main__":

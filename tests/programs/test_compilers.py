@@ -13,10 +13,12 @@ from support import FORMATS, device, normal, run
 import clopt
 from clopt._devices import ptx
 from clopt._devices.profile import CPU, VENDORS
+from clopt._dtypes import BFLOAT16
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
 from clopt._losses.chain import chain
 from clopt._lru import LRU
+from clopt._ops import products
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
 
@@ -30,8 +32,11 @@ def launch_everything():
         params = clopt.to_device(normal(shapes))
         optimizer = getattr(clopt, name)(params, **table.options_of(name))
         optimizer.step(clopt.zeros_like(params))
+    (optimizer := clopt.ScheduleFreeAdamW(params)).step(clopt.zeros_like(params))
     optimizer.eval()
     optimizer.train()
+    long_and_interleaved = [np.ones((4100, 2), "f"), np.ones((2, 3, 4), "f").transpose(1, 0, 2)]
+    clopt.Muon(long_and_interleaved).step([np.ones_like(p) for p in long_and_interleaved])
     clopt.AdamW(params, caution=True).step(clopt.zeros_like(params))
     for dtype, storage in list(FORMATS.values())[2:]:
         params = [device(np.ones((4, 4)), dtype)]
@@ -59,7 +64,7 @@ def programs(impose, monkeypatch, tmp_path):
     """The programs of every template as files, by the options that each is built with."""
 
     def programs(profile):
-        impose(profile)
+        impose(profile := replace(profile, tensor_cores=False))
         found = {}
 
         def record(self, kernel, *_):
@@ -78,6 +83,8 @@ def programs(impose, monkeypatch, tmp_path):
             "decoupled_decay",
             "entry",
             "cross_entropy_gpu" if profile.serial else "cross_entropy_cpu",
+            *(["portable", "quads"] if profile.serial else ["vector"]),
+            *["tensor_cores", "ptx"],  # They have a test of their own.
         }
         files = {}
         for k, (kernel, source) in enumerate(found.values()):
@@ -112,6 +119,17 @@ def test_what_cuda_launches_takes_its_group_from_cudas_register(impose, tmp_path
     for other in (made.replace(b"%ctaid.x", b"%envreg0"), b"\x7fELF"):
         with pytest.raises(clopt.DeviceError, match=r"PTX.*offload=True"):
             ptx.checked(other)
+
+
+@pytest.mark.skipif(not CLANG, reason="needs clang")
+def test_the_tensor_cores_compile_to_their_instructions(tmp_path):
+    target = ["-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-Werror"]
+    for kernel in products._kernels(VENDORS["nvidia"], BFLOAT16):
+        (tmp_path / "product.cl").write_text(source_of(kernel, VENDORS["nvidia"]).text)
+        run(CLANG, "-cl-std=CL1.2", *target, "-S", "product.cl", cwd=tmp_path)
+        made = (tmp_path / "product.s").read_text()
+        assert "mma.sync" in made and "__local_depot" not in made  # The sums stay in registers.
+        assert kernel.tile_bytes < 48 * 1024
 
 
 @pytest.mark.skipif(not (CLANG and ROCM), reason="needs clang and rocm-device-libs")

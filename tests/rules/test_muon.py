@@ -14,6 +14,7 @@ import clopt
 from clopt import Hyper, State
 from clopt._devices import arrays, opencl
 from clopt._devices.profile import POCL, VENDORS, profile_of
+from clopt._dtypes import BFLOAT16, FLOAT32
 from clopt._ops import orthogonalize, products
 
 ONLY_DIRECTION = {"lr": 1.0, "weight_decay": 0, "momentum": 0}
@@ -29,7 +30,8 @@ def tile(request, impose, monkeypatch):
         changes = {"vector-16": {"register_lanes": 16}, "portable-small": {"max_group": 8}}
         serial = request.param.startswith("vector")
         impose(serial=serial, tensor_cores=False, **changes.get(request.param, {}))
-        return 1e-4
+        yield 1e-4
+        return
     default = clopt.default_queue()
     if not profile_of(default.device).tensor_cores:
         if default.device.platform.name != POCL:
@@ -37,9 +39,11 @@ def tile(request, impose, monkeypatch):
         emulated = Path(__file__).with_name("emulated_cores.cl.j2")
         monkeypatch.setattr(products, "_INSTRUCTIONS", str(emulated))
         monkeypatch.setattr(products, "_kernels", products._kernels.__wrapped__)
-        queue = opencl.another_queue(default, replace(VENDORS["nvidia"], fp64=False))
-        monkeypatch.setattr(arrays, "default_queue", lambda: queue)
-    return 0.04
+        default = opencl.another_queue(default, replace(VENDORS["nvidia"], fp64=False))
+        monkeypatch.setattr(arrays, "default_queue", lambda: default)
+    yield 0.04
+    # A tile that does not fit would have made the device fall back to smaller groups.
+    assert products.Products().dtype(opencl.device_of(default).profile, FLOAT32) == BFLOAT16
 
 
 def directions(grads, like=None, **options):
