@@ -74,6 +74,12 @@ def frozen(value):
     return value
 
 
+def own_rule(folder, template, hyperparameters=(), **declared):
+    (path := folder / "own.cl.j2").write_text(template)
+    declared["hyperparameters"] = {"lr": clopt.Hyper(0.1), **dict(hyperparameters)}
+    return type("_Own", (clopt.Optimizer,), {"template": path, **declared})
+
+
 def environment(**changes):
     paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
     merged = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | changes

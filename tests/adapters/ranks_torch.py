@@ -119,7 +119,24 @@ def whole_tensors_in_zero():
     torch.testing.assert_close(*lamb)
 
 
+def sums_and_matrices():
+    """Prodigy's sums are over all ranks. Muon needs whole tensors."""
+    for kind, ways, options in (
+        (clopt.torch.Prodigy, WAYS, {"lr": 1.0, "d0": 1e-2}),
+        (clopt.torch.Prodigy, WAYS, {"lr": 1.0, "d0": 1e-2, "max_grad_norm": None}),
+        (clopt.torch.Muon, ["ddp", "zero"], {}),
+    ):
+        steps = range(0 if "max_grad_norm" not in options else 2, 7)
+        alone = train("alone", *make("alone", kind, **options), steps)
+        for way in ways:
+            got = train(way, *make(way, kind, **options), steps)
+            torch.testing.assert_close(got, alone, rtol=0, atol=1e-4 if options else 0.01)
+
+
 def limits_of_shards():
+    for way in ("fsdp", "fsdp1", "fsdp1-original"):
+        with pytest.raises(ValueError, match="each matrix whole"):
+            make(way, clopt.torch.Muon)
     with pytest.raises(ValueError, match="whole tensor"):
         make("fsdp", clopt.torch.LAMB)
     with pytest.raises(ValueError, match="block scales"):
@@ -172,6 +189,7 @@ for way in WAYS:
     print(way, "matches", flush=True)
 own_shares()
 whole_tensors_in_zero()
+sums_and_matrices()
 if "fsdp" in WAYS:
     limits_of_shards()
     sharded_residuals()

@@ -19,7 +19,7 @@ class StandIn(OpenCLDevice):
     """Work has ended when a call returns, since torch's own is not in the queue."""
 
     def __init__(self, stream, profile):
-        super().__init__(host_queue(), replace(profile, uses_host_memory=False))
+        super().__init__(host_queue(), replace(profile, uses_host_memory=False, tensor_cores=False))
         self._stream = stream
 
     def empty(self, nbytes):

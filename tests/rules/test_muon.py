@@ -8,7 +8,7 @@ import numpy as np
 import papers
 import pytest
 import torch
-from support import bits, device, frozen, host, normal
+from support import bits, device, frozen, host, normal, own_rule
 
 import clopt
 from clopt import Hyper, State
@@ -205,13 +205,6 @@ def test_agrees_with_torch_and_takes_its_state(options):
         np.testing.assert_allclose(state[k]["momentum_buffer"], wanted, atol=1e-6)
 
 
-def own(tmp_path, template, **declared):
-    (path := tmp_path / "own.cl.j2").write_text(template)
-    hyperparameters = {"lr": Hyper(0.1)} | declared.pop("hyperparameters", {})
-    namespace = {"template": path, "hyperparameters": hyperparameters, **declared}
-    return type("_Own", (clopt.Optimizer,), namespace)
-
-
 ADAMUON = """
 {% if matrix %}
 m = 0.5 * m + g;
@@ -233,7 +226,7 @@ def test_a_users_variant_goes_on_after_the_iteration(impose, tmp_path, monkeypat
     impose(tensor_cores=False)
     monkeypatch.setattr(orthogonalize, "_MOST_A_BATCH", 1000)
     states = {"m": State(moment=1), "v": State(moment=2)}
-    kind = own(tmp_path, ADAMUON, states=states, hyperparameters={"rounds": Hyper(3)})
+    kind = own_rule(tmp_path, ADAMUON, states=states, hyperparameters={"rounds": Hyper(3)})
     shapes = [(20, 31), (31, 20), (20, 31), (5,)]
     params, wanted, m, v = normal(shapes), normal(shapes, dtype=float), [0] * 3, [0] * 3
     optimizer = kind(params)
@@ -262,8 +255,8 @@ def test_a_users_variant_goes_on_after_the_iteration(impose, tmp_path, monkeypat
         "// orthogonalize(g)\np -= 2 * g;",
     ],
 )
-def test_the_new_words_give_way_to_a_rules_own(tmp_path, template):
-    own(tmp_path, template)([p := np.zeros(2, "f")]).step([np.ones(2, "f")])
+def test_the_new_words_give_way_to_a_rules_own_rule(tmp_path, template):
+    own_rule(tmp_path, template)([p := np.zeros(2, "f")]).step([np.ones(2, "f")])
     assert p.tolist() == [-2, -2]
 
 
@@ -287,9 +280,11 @@ def test_the_new_words_give_way_to_a_rules_own(tmp_path, template):
 )
 def test_a_mistake_is_named_at_its_line(tmp_path, line, message):
     with pytest.raises(clopt.BuildError, match=rf"own.cl.j2:2: .*({message})"):
-        own(tmp_path, f"p += 0;\n{line}\n")([np.zeros((2, 2), "f")]).step([np.ones((2, 2), "f")])
+        own_rule(tmp_path, f"p += 0;\n{line}\n")([np.zeros((2, 2), "f")]).step(
+            [np.ones((2, 2), "f")]
+        )
 
 
 def test_a_vector_cannot_be_orthogonalized(tmp_path):
     with pytest.raises(clopt.BuildError, match=r"own.cl.j2:1: .*\{% if matrix %\}"):
-        own(tmp_path, "p -= orthogonalize(g);")([np.zeros(2, "f")])
+        own_rule(tmp_path, "p -= orthogonalize(g);")([np.zeros(2, "f")])

@@ -1,0 +1,123 @@
+"""Rules that need more than their own tensor's elements, through the adapters."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from streams import stream  # noqa: F401
+from support import joined, normal
+from tinygrad import Context, Tensor, TinyJit, nn
+
+import clopt
+import clopt.tinygrad
+import clopt.torch
+from clopt._tinygrad import drivers
+from clopt.torch import _products
+
+# ruff: noqa: F811
+
+SHAPES = [(33, 70), (70, 33), (33, 70), (1, 9), (9,)]
+OPTIONS = {"Muon": {"lr": 0.05}, "Prodigy": {"d0": 1e-2}}
+needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+
+
+def gradients(step, shapes=SHAPES):
+    return [a + b for a, b in zip(normal(shapes, 1), normal(shapes, 2 + step), strict=True)]
+
+
+def start(kind, device="cpu", shapes=SHAPES, **options):
+    params = [torch.zeros(shape, device=device, requires_grad=True) for shape in shapes]
+    return params, kind(params, **options)
+
+
+def go(params, optimizer, steps):
+    for step in steps:
+        for param, grad in zip(params, gradients(step, [p.shape for p in params]), strict=True):
+            param.grad = torch.tensor(grad).to(param)
+        optimizer.step()
+    return joined(param.detach().cpu().numpy() for param in params)
+
+
+def by_the_core(name, steps):
+    optimizer = getattr(clopt, name)(params := [np.zeros(s, "f") for s in SHAPES], **OPTIONS[name])
+    for step in range(steps):
+        optimizer.step(gradients(step))
+    return joined(params), getattr(optimizer, "d", 0)
+
+
+def require_near(name, got, wanted):
+    """Muon's products may be in bfloat16."""
+    assert np.linalg.norm(got - wanted) < {"Muon": 0.03}.get(name, 1e-5) * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_on_a_stream_without_waiting_in_a_graph_and_resumed(stream, name):
+    kind, options = getattr(clopt.torch, name), OPTIONS[name] | {"capturable": True}
+    params, optimizer = start(kind, stream.device, **options)
+    go(params, optimizer, range(3))
+    copies, resumed = start(kind, stream.device, **options)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    with torch.no_grad():
+        torch._foreach_copy_(copies, params)
+    with stream.busy():
+        optimizer.step()
+    go(copies, resumed, [2])
+    replay = stream.capture(resumed.step)
+    for _ in range(2):
+        optimizer.step()
+        replay()
+    torch.testing.assert_close(copies, params, rtol=0, atol=0)
+    assert getattr(resumed, "d", 0) == getattr(optimizer, "d", 0)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("offload", [False, True])
+def test_torch_follows_the_core(name, offload):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    params, optimizer = start(getattr(clopt.torch, name), device, offload=offload, **OPTIONS[name])
+    wanted, d = by_the_core(name, 5)
+    with torch.autocast(device):
+        require_near(name, go(params, optimizer, range(5)), wanted)
+    assert getattr(optimizer, "d", 0) == pytest.approx(d, rel=1e-5)
+
+
+@needs_torchs
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+def test_muon_takes_over_from_torchs_and_hands_back(in_bfloat16, monkeypatch):
+    monkeypatch.setattr(_products, "_has_bfloat16", lambda _: in_bfloat16)
+    options = {"shapes": SHAPES[:-1], "lr": 0.05, "momentum": 0.8}
+    wanted = go(*start(torch.optim.Muon, **options), range(6))
+    params, optimizer = start(torch.optim.Muon, **options)
+    for steps, heir in (([0, 1], clopt.torch.Muon), ([2, 3], torch.optim.Muon)):
+        go(params, optimizer, steps)
+        saved, optimizer = copy.deepcopy(optimizer.state_dict()), heir(params)
+        optimizer.load_state_dict(saved)
+    require_near("Muon", go(params, optimizer, [4, 5]), wanted)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_under_tinygrads_jit_and_resumed(name):
+    def run(params, optimizer, steps):
+        @TinyJit
+        def step(*grads):
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+            optimizer.step()
+
+        for number in steps:
+            step(*(Tensor(grad).realize() for grad in gradients(number)))
+
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        params, copies = ([Tensor(np.zeros(s, "f")) for s in SHAPES] for _ in range(2))
+        first, second = (
+            getattr(clopt.tinygrad, name)(p, **OPTIONS[name]) for p in (params, copies)
+        )
+        run(params, first, range(4))
+        saved = {k: Tensor(v.numpy()) for k, v in nn.state.get_state_dict(first).items()}
+        nn.state.load_state_dict(second, saved, verbose=False)
+        run(copies, second, range(4, 6))
+        wanted, d = by_the_core(name, 6)
+        require_near(name, joined(p.numpy() for p in copies), wanted)
+        assert getattr(second, "d", 0) == pytest.approx(d, rel=1e-5)
