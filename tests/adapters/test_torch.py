@@ -82,7 +82,9 @@ def test_every_optimizer_is_its_core(name):
             tensor.grad = None if grad is None else torch.tensor(grad)
         optimizer.step()
     assert isinstance(optimizer, torch.optim.Optimizer)
-    np.testing.assert_array_equal(joined(t.numpy() for t in tensors), joined(arrays))
+    margin = 0.01 * (name == "Muon")  # Its products are torch's, perhaps in bfloat16.
+    got = joined(t.numpy() for t in tensors)
+    np.testing.assert_allclose(got, joined(arrays), rtol=0, atol=margin)
     for tensor, entry in zip(tensors, core.state_dict()["state"].values(), strict=True):
         np.testing.assert_equal({k: v.numpy() for k, v in optimizer.state[tensor].items()}, entry)
 

@@ -14,13 +14,16 @@ ALLOWED = (
     "doesn't work with foreach",
     "not supported for capturable",
     "both floats or both Tensors",
+    "only support 2D",
 )
 REFUSED = {"duplicate parameters": ValueError, "complex parameters": TypeError}
+MARGINS = {"Muon": {"rtol": 0, "atol": 2e-3}}  # torch's iterates in bfloat16.
 
 
 def trained(kind, options):
     generator = torch.Generator().manual_seed(0)
-    params = [torch.randn(shape, generator=generator).double() for shape in ((3, 4), (5,))]
+    shapes = (3, 4), (5, 1) if kind.__name__ == "Muon" else (5,)
+    params = [torch.randn(shape, generator=generator).double() for shape in shapes]
     optimizer = kind([p.requires_grad_() for p in params], **copy.deepcopy(options))
     for _ in range(7):
         for param in params:
@@ -51,6 +54,7 @@ for info in matrix.optim_db:
             torch.testing.assert_close(
                 trained(kind, case.kwargs),
                 trained(info.optim_cls, case.kwargs),
+                **MARGINS.get(kind.__name__, {}),
                 msg=lambda text, about=(kind, case.desc): f"{about}: {text}",
             )
             options += 1

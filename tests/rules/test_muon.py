@@ -1,7 +1,9 @@
 """Muon, and the products beneath it in every tile."""
 
 import inspect
+import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,17 @@ from clopt._devices import arrays, opencl
 from clopt._devices.profile import POCL, VENDORS, profile_of
 from clopt._dtypes import BFLOAT16, FLOAT32
 from clopt._ops import orthogonalize, products
+from clopt._programs import source
 
 ONLY_DIRECTION = {"lr": 1.0, "weight_decay": 0, "momentum": 0}
 ODD = [(1, 1), (1, 9), (9, 1), (7, 7), (33, 130), (257, 129), (136, 136), (5, 3, 2, 2), (0, 4)]
 LONG = [(3, 9001), (4097, 10)]
 needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+
+
+def without_unrolling(join, lines):
+    """Else PoCL takes minutes to compile the imitation."""
+    return re.sub(r"#pragma unroll.*", "#pragma nounroll", join(lines))
 
 
 @pytest.fixture(params=["vector", "vector-16", "portable", "portable-small", "tensor-cores"])
@@ -39,6 +47,7 @@ def tile(request, impose, monkeypatch):
         emulated = Path(__file__).with_name("emulated_cores.cl.j2")
         monkeypatch.setattr(products, "_INSTRUCTIONS", str(emulated))
         monkeypatch.setattr(products, "_kernels", products._kernels.__wrapped__)
+        monkeypatch.setattr(source, "_join", partial(without_unrolling, source._join))
         default = opencl.another_queue(default, replace(VENDORS["nvidia"], fp64=False))
         monkeypatch.setattr(arrays, "default_queue", lambda: default)
     yield 0.04
