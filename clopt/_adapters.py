@@ -20,8 +20,12 @@ def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
         yield from descendants(child)
 
 
+def _is_ours(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("clopt.")
+
+
 def built_in() -> list[str]:
-    return [kind.__name__ for kind in descendants() if kind.__module__.startswith("clopt.")]
+    return [kind.__name__ for kind in descendants() if _is_ours(kind)]
 
 
 def named(module: str, name: str) -> type[Optimizer]:
@@ -29,7 +33,7 @@ def named(module: str, name: str) -> type[Optimizer]:
     found = [kind for kind in descendants() if kind.__name__ == name]
     if not found:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    ours = [kind for kind in found if kind.__module__.startswith("clopt.")]
+    ours = [kind for kind in found if _is_ours(kind)]
     users = [kind for kind in found if kind not in ours]
     return ((users or ours) if name in _GIVE_WAY else (ours or users))[-1]
 
@@ -80,6 +84,6 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
     for name in added:
         if callable(member := getattr(kind, name)):
             methods[name] = forwarded(name)
-        elif isinstance(member, property) and member.fget.__module__.startswith("clopt."):
+        elif isinstance(member, property) and _is_ours(member.fget):
             methods[name] = property(methodcaller("_read", name), doc=member.__doc__)
     return _twins.setdefault((kind, base), type(kind.__name__, (base,), namespace | methods))

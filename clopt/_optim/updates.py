@@ -37,7 +37,8 @@ class Updates:
         require_alike(params, shared := rule_across(params, self.widest))
         self.numbers = Numbers(params.device, rules + ([(0, shared)] if shared else []))
         self.across = shared and Across(params, shared, self.numbers.view(0, shared))
-        iterated = [p for p in params.all if p.rule.iteration and p.weight.layout.size]
+        trained = [p for p in params.all if p.weight.layout.size and not p.frozen]
+        iterated = [param for param in trained if param.rule.iteration]
         self._iterations = list({(p.group, it): None for p in iterated if (it := p.rule.iteration)})
         matrices = [Matrix.of(param.weight.layout) for param in iterated]
         self._workspace: Workspace = Workspace(params.framework.products, matrices)

@@ -1,6 +1,7 @@
 """A rule as it applies to one tensor: all that decides that tensor's kernels and its state."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -188,8 +189,10 @@ def always_kept(
     declaration: Declaration, structure: Structure, dtype: DType, matrix: bool
 ) -> frozenset[str]:
     """The states that no option turns off."""
-    bare = structure._replace(flags=tuple((n, False) for n, _ in structure.flags), averages=False)
-    words = parse.words_of(sections_of(declaration.template, bare, dtype, matrix))
-    return words.intersection(
-        s.name for s in tensor_rule(declaration, structure, dtype, matrix).states
-    )
+    kept = frozenset(s.name for s in tensor_rule(declaration, structure, dtype, matrix).states)
+    for value in (False, True):
+        flags = tuple((name, value) for name, _ in structure.flags)
+        other = structure._replace(flags=flags, averages=False)
+        with suppress(BuildError):  # A rule need not work with options that are not in use.
+            kept &= parse.words_of(sections_of(declaration.template, other, dtype, matrix))
+    return kept

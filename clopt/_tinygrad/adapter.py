@@ -10,6 +10,7 @@ from clopt._devices.borrowed import copy_buffer
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import Queue, clear
 from clopt._dtypes import UINT8
+from clopt._errors import CheckpointError
 from clopt._optim.adapter import Adapter, Checkpoint
 from clopt._tinygrad import internals
 
@@ -35,7 +36,8 @@ class TinygradAdapter(Adapter):
         header = json.loads(self.header())
         # It is loaded into a tensor of the same size, so that cannot depend on any value.
         size = _PROGRESS_BYTES + sum(len(name) + 40 for name in self.shared_states)
-        text = json.dumps({key: header[key] for key in _PROGRESS_KEYS if key in header}).ljust(size)
+        kept = {key: header[key] for key in _PROGRESS_KEYS if key in header}
+        text = json.dumps(kept | {"arenas": len(self._arenas)}).ljust(size)
         progress = Tensor(text.encode(), device=self._device).realize().is_param_(False)
         self._progress = progress.uop, progress
         return {"state": [shown for _, shown in self._arenas], "progress": progress}
@@ -46,7 +48,15 @@ class TinygradAdapter(Adapter):
         progress = None
         if self._progress and self._progress[1].uop is not self._progress[0]:
             internals.give_buffers([self._progress[1]], self._device)
-            progress = self.progress_in(self._array(self._progress[1]).get().tobytes())
+            progress = self.progress_in(text := self._array(self._progress[1]).get().tobytes())
+            if json.loads(text).get("arenas", 0) > len(self._arenas):  # tinygrad drops the rest.
+                self._progress = None
+                for arena, shown in loaded:
+                    shown.replace(arena)
+                raise CheckpointError(
+                    "the saved optimizer had gained state that this one has no room for, as after "
+                    "an edit of its options; use optimizer.save() and optimizer.load()"
+                )
         if not (loaded or progress):
             return
         internals.give_buffers([shown for _, shown in loaded], self._device)

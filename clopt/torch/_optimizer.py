@@ -256,7 +256,8 @@ class TorchOptimizer(Base):
 
     def _read(self, name: str) -> Any:
         with torch.no_grad(), guard:
-            return getattr(self._current().core, name)
+            (adapter := self._current()).follow_options()
+            return getattr(adapter.core, name)
 
     def _pass_header_on(self, zero: Any) -> None:
         """ZeRO saves its own copy of the groups, which it took as the last step returned."""

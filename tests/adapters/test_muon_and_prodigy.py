@@ -121,3 +121,26 @@ def test_under_tinygrads_jit_and_resumed(name):
         wanted, d = by_the_core(name, 6)
         require_near(name, joined(p.numpy() for p in copies), wanted)
         assert getattr(second, "d", 0) == pytest.approx(d, rel=1e-5)
+
+
+def test_a_frozen_matrix_takes_no_workspace_until_it_thaws():
+    params, optimizer = start(clopt.torch.Muon, shapes=[(4, 4)])
+    optimizer.add_param_group({"params": [large := torch.zeros(64, 64)]})
+    go(params, optimizer, [0])
+    assert len(optimizer._current().core._stepper._updates._workspace.matrices) == 1
+    go([large.requires_grad_()], optimizer, [1])
+    assert large.any()
+
+
+def test_tinygrads_own_load_does_not_drop_state_that_was_added_later():
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        first, second = (clopt.tinygrad.SGD([Tensor([1.0, 2.0])]) for _ in range(2))
+        first.param_groups[0]["momentum"] = 0.9
+        first.params[0].grad = Tensor([1.0, 1.0])
+        first.step()
+        nn.state.load_state_dict(second, nn.state.get_state_dict(first), verbose=False)
+        second.params[0].grad = Tensor([1.0, 1.0])
+        with pytest.raises(clopt.CheckpointError, match=r"optimizer\.load\(\)"):
+            second.step()
+        assert second.steps == 0

@@ -297,3 +297,14 @@ def test_a_mistake_is_named_at_its_line(tmp_path, line, message):
 def test_a_vector_cannot_be_orthogonalized(tmp_path):
     with pytest.raises(clopt.BuildError, match=r"own.cl.j2:1: .*\{% if matrix %\}"):
         own_rule(tmp_path, "p -= orthogonalize(g);")([np.zeros(2, "f")])
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_checkpoint_opens_just_after_a_group_changed_its_rule(first):
+    params, grads = normal([(8, 5)]), normal([(8, 5)], 1)
+    (optimizer := clopt.Muon(params, use_muon=first)).step(grads)
+    optimizer.param_groups[0]["use_muon"] = not first
+    (resumed := clopt.Muon(copies := [params[0].copy()])).load_state_dict(optimizer.state_dict())
+    optimizer.step(grads)
+    resumed.step(grads)
+    assert bits(copies[0]) == bits(params[0])
