@@ -112,15 +112,14 @@ def sums_across_tensors() -> Pairs:
 
 
 def matrix_products() -> Pairs:
-    # A Hadamard matrix has all singular values alike, here 1/16 of its norm, and so has a row of
-    # them. An iteration multiplies it by a + b / 256 + c / 256^2, which is exact even in bfloat16.
-    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 8)
-    for copies in (1, 64):
+    # A row of Hadamard matrices of order n, over its norm, has X X' = 1 / n. So an iteration
+    # multiplies it by a + b / n + c / n^2, which is exact even in bfloat16.
+    for n, copies in ((256, 1), (16, 1024)):  # several tiles, and sums that are shared out
+        hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * int(math.log2(n)))
         grad = np.tile(hadamard, copies)
         weight = _full(0, shape=grad.shape)
-        optimizer = clopt.Muon(
-            [weight], 1, weight_decay=0, momentum=0, ns_coefficients=(1, 512, 2**18), ns_steps=1
-        )
+        iteration: dict[str, Any] = {"ns_coefficients": (1, 2 * n, 4 * n**2), "ns_steps": 1}
+        optimizer = clopt.Muon([weight], 1, weight_decay=0, momentum=0, **iteration)
         optimizer.step([clopt.to_device(grad)])
         yield weight.get(), -7 * grad / math.sqrt(grad.size)
 

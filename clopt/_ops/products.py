@@ -104,7 +104,7 @@ def _tile(profile: Profile, dtype: DType) -> _Tile:
         shape = Shape(1, profile.register_lanes)
         return _Tile("vector", shape, side, depth, side * (side + 2 * depth) * size)
     across = power_of_two_within(math.isqrt(profile.group_of(256)))
-    side, depth = 8 * across, 64 // size
+    side, depth = 8 * across, min(64 // size, 8 * across)
     return _Tile("portable", Shape(across**2, 4), side, depth, (2 * side + 4) * depth * size)
 
 

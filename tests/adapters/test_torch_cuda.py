@@ -33,6 +33,8 @@ def test_the_stream_gives_the_bits_of_the_opencl_queue(name, format):
     dtype, storage = FORMATS[format]
     shapes, options = [(33, 70), (4099,), (), (3, 5, 7)], table.options_of(name) | storage
     options |= {"max_grad_norm": 1.0, "ema_decay": 0.9}
+    if name == "Muon":  # On the stream, its products are torch's.
+        options["ns_steps"] = 0
     arrays = clopt.to_device(weights := normal(shapes, 0, dtype))
     core = getattr(clopt, name)(arrays, **options)
     optimizer = getattr(clopt.torch, name)(tensors := list(map(on_cuda, weights)), **options)
