@@ -80,6 +80,8 @@ def test_every_tile_on_odd_and_long_shapes(tile):
 
 @pytest.mark.core
 def test_in_each_shape(shape):
+    if shape.device.platform.name == "rusticl" and opencl.device_of(shape).profile.serial:
+        pytest.skip("rusticl counts local memory twice, and is never given a CPU's tile")
     grads = normal([(9, 20), (17, 2, 3)])
     require_orthogonalized(grads, directions(grads), 1e-4)
 
