@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from clopt import _checks
 from clopt._change import Action
 from clopt._checkpoint.matching import Checkpoint, Saved, checking, field
-from clopt._dtypes import BFLOAT16, INT8, INT16
+from clopt._dtypes import BFLOAT16, INT8, INT16, INT64
 from clopt._errors import CheckpointError
 from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._params import state
 from clopt._params.groups import STORAGE, Group
-from clopt._params.param import RESIDUAL, Param, arrays_of
+from clopt._params.param import LAYOUT, RESIDUAL, Param, arrays_of
 from clopt._params.params import Params
 from clopt._params.state import Entry
 from clopt._rules.declare import Declaration
@@ -84,17 +84,14 @@ def _accept(
     entry = {key: _array(label, key, value) for key, value in saved.items() if value is not None}
     random_stream = param.random_stream
     if weight:
-        if (shape := tuple(field(weight, "shape", Sequence))) != layout.shape:
-            raise CheckpointError(
-                f"{label} has shape {layout.shape}, but was saved with shape {shape}"
-            )
+        _require_shape(param, field(weight, "shape", Sequence))
         with checking():
             random_stream = _checks.integer(
                 "random_stream", field(weight, "random_stream"), 0, 2**23 - 1
             )
     if entry:
         entry["step"] = _step(param, entry.get("step"))
-    known = {"step", RESIDUAL}
+    known = {"step", RESIDUAL, LAYOUT}
     if RESIDUAL in entry:
         if (
             entry[RESIDUAL].dtype == BFLOAT16
@@ -109,13 +106,16 @@ def _accept(
             continue
         own = stored_state(declaration, structure, name, layout.dtype)
         format = _format(label, name, declared.moment, entry)
-        if format.block > 1 and entry[name].shape == (*layout.shape, 1):
+        arrays = dict(arrays_of(own._replace(format=format), layout))
+        if format.block > 1 and entry[name].shape == (*arrays[name].shape, 1):
             entry[name] = entry[name][..., 0]  # That axis keeps codes from torch's optimizers.
-        for key, array in arrays_of(own._replace(format=format), layout):
+        order = _packed_order(param, entry) if format.packed else None
+        for key, array in arrays.items():
             _require(label, entry, key, array.shape, [array.dtype])
             known.add(key)
         if name != "ema" or structure.averages:
-            states[name], stored[name] = own, (format, _order(label, entry[name], weight))
+            order = _order(label, entry[name], weight) if order is None else order
+            states[name], stored[name] = own, (format, order)
     if unknown := entry.keys() - known:
         raise CheckpointError(f"{label} has saved {unknown.pop()!r}, unknown to {declaration.name}")
     if stored or entry.get("step"):  # Other states may have come into use since the save.
@@ -167,10 +167,30 @@ def _order(label: str, first: NDArray[Any], weight: Saved | None) -> Order:
     """The order in which blocks were counted. A state dict without a header has it in strides."""
     if not (weight and first.shape):
         return layout_of(first.shape, first.strides, first.dtype).order
-    order = tuple(field(weight, "order", Sequence))
-    if not all(type(axis) is int for axis in order) or sorted(order) != list(range(first.ndim)):
-        raise CheckpointError(f"the saved order of {label}, {order}, is not one of its axes")
-    return order
+    return _checked_order(label, field(weight, "order", Sequence), first.ndim)
+
+
+def _packed_order(param: Param, entry: Entry) -> Order:
+    label, shape = param.weight.label, param.weight.layout.shape
+    if LAYOUT not in entry:
+        raise CheckpointError(f"the saved state of {label} lacks {LAYOUT!r}")
+    _require(label, entry, LAYOUT, (2, len(shape)), [INT64])
+    saved_shape, order = entry[LAYOUT].tolist()
+    _require_shape(param, saved_shape)
+    return _checked_order(label, order, len(shape))
+
+
+def _checked_order(label: str, order: Sequence[Any], rank: int) -> Order:
+    if not all(type(axis) is int for axis in order) or sorted(order) != list(range(rank)):
+        raise CheckpointError(f"the saved order of {label}, {tuple(order)}, is not one of its axes")
+    return tuple(order)
+
+
+def _require_shape(param: Param, saved: Sequence[Any]) -> None:
+    if tuple(saved) != (shape := param.weight.layout.shape):
+        raise CheckpointError(
+            f"{param.weight.label} has shape {shape}, but was saved with shape {tuple(saved)}"
+        )
 
 
 def _require(

@@ -64,7 +64,8 @@ class Profile:
     def shape(self, itemsize: int, block: int = 1, sums: int = 0) -> Shape:
         """The shape for elements of at most `itemsize` bytes, `block` of which go together."""
         if self.serial:
-            vectors = max(1, block // 16)
+            # Each stage of a block waits for the one before, so several blocks take it together.
+            vectors = 16 if block > 1 else 1
             return Shape(1, 16, self.serial_chunk // (16 * vectors), vectors)
         if block > 1:
             # Neighbours share a block. For one work-item it is more code than a GPU's cache holds.

@@ -50,16 +50,17 @@ class Kernel:
     fields: tuple[str, ...] = ()  # integers that differ from tensor to tensor
     arguments: tuple[Argument, ...] = ()
     context: tuple[tuple[str, object], ...] = ()  # what else the template needs
-    # Its results owe their error to narrow storage or to exp, not to the last bit of a division
-    # or to numbers below 1e-38. NVIDIA spends a third of its instructions on those.
+    # Its results owe their error to narrow storage or to exp, not to the last bit of a division.
+    # NVIDIA spends a third of its instructions on that.
     rough: bool = False
+    flushes: bool = False  # Numbers below 1e-38 may be 0. In a rule, they may be divisors.
     tile_bytes: int = 0  # of local memory, beside arrays with an entry for each work-item
     by_address: frozenset[str] = frozenset()  # operands whose slot is in the array `addresses`
 
     def flags(self, profile: Profile) -> tuple[str, ...]:
-        if self.rough:
-            return ("-cl-denorms-are-zero",)
-        return ("-cl-fp32-correctly-rounded-divide-sqrt",) * profile.exact_divide
+        exact = profile.exact_divide and not self.rough
+        flags = ("-cl-fp32-correctly-rounded-divide-sqrt",) * exact
+        return flags + ("-cl-denorms-are-zero",) * self.flushes
 
     def slots(self, profile: Profile) -> tuple[int, ...]:
         """How many buffers each operand has among the kernel's arguments."""

@@ -104,6 +104,7 @@ def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bo
         (_IGNORE_INDEX, *call.scale_arguments, *numbers),
         tuple(context.items()),
         rough=True,
+        flushes=True,
     )
     job = Job(logits.size // classes, views, {"classes": classes})
     if reduced:
@@ -129,6 +130,7 @@ def _add_count(plan: Plan, views: dict[str, View], real: DType, piece: int) -> V
         (_IGNORE_INDEX,),
         tuple(({"weight": None} | variables).items()),
         rough=True,
+        flushes=True,
     )
     job = Job(read["targets"].layout.size, read, {"classes": classes})
     count, many = partials = add_reducing(plan, [(kernel, job)], real, piece)

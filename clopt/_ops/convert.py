@@ -18,10 +18,15 @@ from clopt._tensors.tensor import describe
 
 
 def convert(
-    device: Device, planes: Sequence[NDArray[Any]], source: Format, target: Format, seed: int = 0
+    device: Device,
+    count: int,
+    planes: Sequence[NDArray[Any]],
+    source: Format,
+    target: Format,
+    seed: int = 0,
 ) -> list[NDArray[Any]]:
-    """The planes of the same values in another format. All planes are flat."""
-    count, real = planes[0].size, arithmetic(source.dtype, target.dtype)
+    """The planes of the same `count` values in another format. All planes are flat."""
+    real = arithmetic(source.dtype, target.dtype)
     results = [np.empty(-(-count // plane.per), plane.dtype) for plane in target.planes]
     variables = Variable("source", source), Variable("target", target, reads=False, writes=True)
     bindings, views = Bindings(device), {}

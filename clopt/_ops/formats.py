@@ -5,7 +5,7 @@ Each is a declaration here and a template in kernels/storage. None knows any opt
 
 from dataclasses import dataclass
 
-from clopt._dtypes import BFLOAT16, FLOAT16, FLOATS, INT8, INT16, UINT8, DType
+from clopt._dtypes import BFLOAT16, FLOAT16, FLOATS, INT8, INT16, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,16 @@ class Format:
         """How many elements have to be stored together."""
         return max(plane.per for plane in self.planes)
 
+    @property
+    def packed(self) -> bool:
+        """Whether even its first plane is flat, and so says nothing of the weight's layout."""
+        return self.planes[0].per > 1
+
+    @property
+    def bits(self) -> int:
+        """For each element, scales aside."""
+        return 8 * self.dtype.itemsize // self.planes[0].per
+
 
 def plain(dtype: DType) -> Format:
     return Format(dtype.name, "plain", (Plane(dtype),))
@@ -51,6 +61,7 @@ def for_weight(dtype: DType, master_bits: int, stochastic_rounding: bool) -> For
 
 
 _SCALE = Plane(BFLOAT16, "_scale", per=32)
+_NIBBLES = Plane(INT32, per=8)
 
 # For each state_dtype, the formats of a first and of a second moment.
 MOMENTS = {
@@ -63,10 +74,26 @@ MOMENTS = {
         Format("int8", "int8", (Plane(INT8), _SCALE), random=True),
         Format("uint8", "int8", (Plane(UINT8), _SCALE), random=True, unsigned=True),
     ),
+    "int4": (
+        Format("int4", "int4", (_NIBBLES, _SCALE), random=True),
+        Format("uint4", "int4", (_NIBBLES, _SCALE), random=True, unsigned=True),
+    ),
 }
+
+
+# int8's codes with a fraction, for a moment that needs more.
+_SIXTEEN_BITS = (
+    Format("int16", "int8", (Plane(INT16), _SCALE), random=True),
+    Format("uint16", "int8", (Plane(INT16), _SCALE), random=True, unsigned=True),
+)
+
+
+def for_moment(moment: int, state_dtype: str, least_bits: int) -> Format:
+    choices = MOMENTS[state_dtype], MOMENTS["int8"], _SIXTEEN_BITS
+    return next(pair[moment - 1] for pair in choices if pair[0].bits >= least_bits)
 
 
 def for_saved_state(moment: int | None) -> list[Format]:
     """Every format in which such a state may have been saved, those with more planes first."""
-    narrow = [pair[moment - 1] for pair in MOMENTS.values()] if moment else []
+    narrow = [pair[moment - 1] for pair in (*MOMENTS.values(), _SIXTEEN_BITS)] if moment else []
     return sorted([*narrow, *map(plain, FLOATS)], key=lambda format: -len(format.planes))

@@ -1,6 +1,6 @@
 """The gradients' global norm, and the verdict that follows from it. Nothing here waits."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -28,18 +28,26 @@ def norm_in(verdict: Any) -> float:
 
 
 @lru_cache(256)
-def _norm_kernel(profile: Profile, arithmetic: DType, g: Variable, kind: SumKind) -> Kernel:
-    sums = [Sum("magnitude", kind)]
-    return elementwise.declare(profile, "grads/norm.cl.j2", "norm", arithmetic, [g], sums=sums)
+def _norm_kernel(
+    profile: Profile, arithmetic: DType, g: Variable, kind: SumKind, narrows: bool
+) -> Kernel:
+    sums, context = [Sum("magnitude", kind)], {"narrows": narrows}
+    return elementwise.declare(
+        profile, "grads/norm.cl.j2", "norm", arithmetic, [g], sums=sums, context=context
+    )
 
 
 def add_norm(
-    plan: Plan, grads: Iterable[View], arithmetic: DType, kind: SumKind
+    plan: Plan,
+    grads: Iterable[View],
+    arithmetic: DType,
+    kind: SumKind,
+    narrowed: Container[View] = (),
 ) -> tuple[View, int]:
-    """Returns the partial results, and their count."""
+    """Returns the partial results, and their count. Those in `narrowed` are read as float32."""
     work = [
         (
-            _norm_kernel(plan.profile, arithmetic, users("g", grad), kind),
+            _norm_kernel(plan.profile, arithmetic, users("g", grad), kind, grad in narrowed),
             Job(grad.layout.size, {"g": grad}, {}),
         )
         for grad in grads

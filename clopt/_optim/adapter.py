@@ -14,6 +14,7 @@ from clopt._change import Action
 from clopt._checkpoint import load, matching, save
 from clopt._checkpoint.matching import Checkpoint
 from clopt._checkpoint.save import saved_rate, step_dtype
+from clopt._dtypes import INT64
 from clopt._launch.plan import Plan
 from clopt._ops.products import Buffers, Products, Stack
 from clopt._optim import ema
@@ -31,8 +32,9 @@ from clopt._params.groups import (
     named_tensors,
     refuse_unknown,
 )
-from clopt._params.param import FROZEN, RESIDUAL, Param, StateArray
+from clopt._params.param import FROZEN, LAYOUT, RESIDUAL, Param, StateArray
 from clopt._params.params import TIED_WEIGHTS
+from clopt._params.state import saved_layout
 from clopt._rules.tensor_rule import TensorRule
 from clopt._scaler import LossScaler
 from clopt._tensors.view import View
@@ -40,6 +42,7 @@ from clopt._tensors.view import View
 __all__ = [
     "FROZEN",
     "GLOBAL",
+    "LAYOUT",
     "STORAGE",
     "TIED_WEIGHTS",
     "Adapter",
@@ -59,6 +62,7 @@ __all__ = [
     "later_options",
     "named_tensors",
     "refuse_unknown",
+    "saved_layout",
     "saved_rate",
     "step_dtype",
 ]
@@ -145,17 +149,25 @@ class Adapter(Framework):
 
     def state_keys(self) -> set[str]:
         """All that an entry of a checkpoint may have."""
-        return {"step", RESIDUAL, *load.keys_of(self._params.declaration)}
+        return {"step", RESIDUAL, LAYOUT, *load.keys_of(self._params.declaration)}
 
     def state_arrays(self, indices: Sequence[int]) -> list[dict[str, tuple[StateArray, View]]]:
-        """Where these weights have state that holds a value. "step" starts with an int64."""
+        """Where these weights have state that holds a value. "step" starts with an int64.
+
+        `LAYOUT` is in no memory: its view has the weight's layout, for `saved_layout`.
+        """
         params = [self._params.all[index] for index in indices]
         with self._params.reading():
             held = state.held(self._params.device, params)
-        return [
-            {"step": p.arrays["counter"], **{k: p.arrays[k] for k in keys}} if step or keys else {}
-            for p, (step, keys) in zip(params, held, strict=True)
-        ]
+        found = []
+        for param, (step, keys) in zip(params, held, strict=True):
+            arrays = {"step": param.arrays["counter"], **{key: param.arrays[key] for key in keys}}
+            if param.is_packed(keys):
+                layout = param.weight.layout
+                array = StateArray(INT64, (2, len(layout.shape)), (0, 1))
+                arrays[LAYOUT] = array, View(layout=layout)
+            found.append(arrays if step or keys else {})
+        return found
 
     def state_buffers(self) -> set[Any]:
         views = (view for param in self._params.all for _, view in param.arrays.values())

@@ -1,7 +1,7 @@
 """The part of a step that looks at all gradients first: unscaling, clipping and skipping."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from clopt._launch.result import Latest, Result
 from clopt._ops import norm
 from clopt._ops.elementwise import partial_bytes
 from clopt._params.framework import SumAcross
+from clopt._params.params import Params
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.view import View
@@ -79,10 +80,15 @@ class Clipping:
     def arguments(self, grad_scale: float) -> dict[str, Any]:
         return {"max_norm": self.max_norm or math.inf, "grad_scale": grad_scale, **self._scaling}
 
-    def add(
-        self, plan: Plan, grads: Iterable[View], arithmetic: DType, sum_across: SumAcross | None
-    ) -> None:
-        partials = norm.add_norm(plan, grads, arithmetic, "norm")
+    def add(self, plan: Plan, params: Params, grads: Mapping[int, View], arithmetic: DType) -> None:
+        # What is finite here, and infinite in its own weight's arithmetic, must count as infinite.
+        narrowed = {
+            grad
+            for index, grad in grads.items()
+            if grad.layout.dtype == arithmetic != params.all[index].rule.arithmetic
+        }
+        partials = norm.add_norm(plan, grads.values(), arithmetic, "norm", narrowed)
+        sum_across = params.framework.sum_across
         if sum_across:
             (total,) = plan.scratch([partial_bytes(arithmetic)])
             norm.add_total(plan, partials, arithmetic, total)

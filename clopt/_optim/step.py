@@ -195,9 +195,7 @@ class Stepper:
 
     def _fill(self, plan: Plan, grads: dict[int, View], parts: _Parts) -> None:
         if parts.clips and self.clipping.active:
-            self.clipping.add(
-                plan, grads.values(), self._updates.widest, self._params.framework.sum_across
-            )
+            self.clipping.add(plan, self._params, grads, self._updates.widest)
         if parts.updates:
             verdict = self.clipping.verdict if self.clipping.active else None
             self._updates.add(plan, grads, self._params.progress.seed, verdict)

@@ -21,6 +21,7 @@ from clopt._tensors.view import View
 # `Counter` of kernels/step/uniforms.cl.j2. `held` has a bit for each state that holds a value.
 COUNTER = np.dtype([("step", INT64), ("held", INT64), ("held_before", INT64)])
 RESIDUAL = "p_residual"
+LAYOUT = "_layout"  # Beside packed state: the weight's shape, and its axes, slowest first.
 # An adapter's stand-in for a weight that is not trained yet, and may be of any kind.
 FROZEN = np.empty(0, FLOAT32)
 
@@ -62,6 +63,9 @@ class Param:
     @property
     def frozen(self) -> bool:
         return self.weight.array is FROZEN
+
+    def is_packed(self, keys: Iterable[str]) -> bool:
+        return any(key in self.states and self.states[key].format.packed for key in keys)
 
     @property
     def nbytes(self) -> int:

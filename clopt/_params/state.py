@@ -14,8 +14,8 @@ from clopt._dtypes import FLOAT32, FLOAT64, INT16, DType
 from clopt._ops import formats
 from clopt._ops.convert import convert
 from clopt._ops.formats import Format
-from clopt._params.param import COUNTER, RESIDUAL, Param
-from clopt._tensors.layout import Order
+from clopt._params.param import COUNTER, LAYOUT, RESIDUAL, Param
+from clopt._tensors.layout import Layout, Order
 
 Entry: TypeAlias = dict[str, NDArray[Any]]
 
@@ -53,18 +53,30 @@ def read(device: Device, param: Param) -> Entry:
     """It is empty for a tensor that has never been stepped."""
     ((step, keys),) = held(device, [param])
     arrays = {key: _download(device, param, key) for key in keys}
+    arrays |= {LAYOUT: saved_layout(param.weight.layout)} if param.is_packed(keys) else {}
     device.wait()
     return {"step": np.array(step, np.int64), **arrays} if step or keys else {}
 
 
+def saved_layout(layout: Layout) -> NDArray[np.int64]:
+    return np.array([layout.shape, layout.order], np.int64)
+
+
 def decoded(
-    device: Device, entry: Entry, name: str, format: Format, order: Order, dtype: DType
+    device: Device,
+    param: Param,
+    entry: Entry,
+    name: str,
+    stored: tuple[Format, Order],
+    dtype: DType,
 ) -> NDArray[Any]:
-    """The numbers that a state stands for. `order` is the one that its blocks follow."""
+    """The numbers that a state stands for, given its format and the order of its blocks."""
+    (format, order), layout = stored, param.weight.layout
     first, *rest = (entry[name + plane.suffix] for plane in format.planes)
     if rest:
-        (flat,) = convert(device, [_flat(first, order), *rest], format, formats.plain(FLOAT32))
-        first = _shaped(flat, first.shape, order)
+        planes = [first if format.packed else _flat(first, order), *rest]
+        (flat,) = convert(device, layout.size, planes, format, formats.plain(FLOAT32))
+        first = _shaped(flat, layout.shape, order)
     with np.errstate(over="ignore"):
         return first.astype(dtype, copy=False)
 
@@ -75,17 +87,17 @@ def fit(
     """These states of the entry in the param's own formats. What fits already keeps its bits."""
     fitted = {"step": entry["step"]} if "step" in entry else {}
     for name, (source, saved_order) in stored.items():
-        state, shape = param.states[name], entry[name].shape
-        target, order = state.format, param.weight.layout.order
+        state, layout = param.states[name], param.weight.layout
+        target, order = state.format, layout.order
         if source.planes == target.planes and (target.block == 1 or saved_order == order):
             planes = [entry[name + plane.suffix] for plane in source.planes]
         elif target.dtype in (FLOAT32, FLOAT64):
-            planes = [decoded(device, entry, name, source, saved_order, target.dtype)]
+            planes = [decoded(device, param, entry, name, stored[name], target.dtype)]
         else:
-            flat = _flat(decoded(device, entry, name, source, saved_order, FLOAT32), order)
+            flat = _flat(decoded(device, param, entry, name, stored[name], FLOAT32), order)
             seed = param.random_stream << 40 | state.bit << 32
-            planes = convert(device, [flat], formats.plain(FLOAT32), target, seed)
-            planes[0] = _shaped(planes[0], shape, order)
+            planes = convert(device, flat.size, [flat], formats.plain(FLOAT32), target, seed)
+            planes[0] = planes[0] if target.packed else _shaped(planes[0], layout.shape, order)
         fitted |= {name + p.suffix: array for p, array in zip(target.planes, planes, strict=True)}
     if RESIDUAL in entry and len(planes_of_weight := param.rule.weight.planes) > 1:
         fitted[RESIDUAL] = _residual_as(entry[RESIDUAL], planes_of_weight[1].dtype)

@@ -92,7 +92,7 @@ def stored_state(
     state, format = declaration.all_states[name], formats.plain(arithmetic(dtype))
     wide = state.wide_if and dict(structure.flags).get(state.wide_if)
     if state.moment and structure.state_dtype and not wide:
-        format = formats.MOMENTS[structure.state_dtype][state.moment - 1]
+        format = formats.for_moment(state.moment, structure.state_dtype, state.least_bits)
     bit = list(declaration.all_states).index(name)
     return StoredState(name, state.per, format, state.initial, bit)
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+_OF_CODES = torch.float16, torch.int8, torch.uint8, torch.int16, torch.int32
+
 
 class Codes(torch.Tensor):
     """In a state dict, numbers that mean nothing without their scales.
@@ -30,5 +32,5 @@ class Codes(torch.Tensor):
 
 def mark_codes(entry: dict[Any, Any]) -> None:
     for key, value in entry.items():
-        if f"{key}_scale" in entry and type(value) is torch.Tensor and value.element_size() <= 2:
+        if f"{key}_scale" in entry and type(value) is torch.Tensor and value.dtype in _OF_CODES:
             entry[key] = value.as_subclass(Codes)

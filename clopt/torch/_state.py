@@ -15,7 +15,7 @@ from torch.utils import dlpack
 
 from clopt._devices.device import Buffer
 from clopt._errors import DeviceError
-from clopt._optim.adapter import StateArray, step_dtype
+from clopt._optim.adapter import LAYOUT, StateArray, saved_layout, step_dtype
 from clopt._tensors.layout import dense_strides
 from clopt._tensors.view import View
 from clopt.torch import _sharding as sharding
@@ -113,7 +113,10 @@ class VisibleState:
         for index, entry in arrays.items():
             param, before, shown = params[index], self._shown.get(index, {}), {}
             for key, where in entry.items():
-                if key in before and before[key][0] == where:
+                if key == LAYOUT:  # Anew, as a loader may have written into the last.
+                    tensor = torch.from_numpy(saved_layout(where[1].layout))
+                    shown[key] = where, tensor, views.facts(tensor)
+                elif key in before and before[key][0] == where:
                     shown[key] = before[key]
                 else:
                     tensor = self._tensor(*where)
