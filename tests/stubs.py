@@ -31,6 +31,7 @@ TYPES = {
     "missing_grad": "Literal['skip', 'error']",
     "queue": "Queue | None",
     "offload": "bool",
+    "gradient_release": "bool",
     "process_group": "Any",
     "foreach": "bool | None",
     "fused": "bool | None",
@@ -159,7 +160,7 @@ def for_torch(kinds):
     imports, functions = functions_of(clopt.torch)
     text = TOP + "from torch import Tensor\n" + imports
     text += "from clopt.torch._optimizer import TorchOptimizer\n"
-    own = SWITCHES | {"offload": False, "process_group": None}
+    own = SWITCHES | {"offload": False, "process_group": None, "gradient_release": False}
     for kind in kinds:
         options = keywords(kind, "float | Tensor") | {n: (TYPES[n], v) for n, v in own.items()}
         text += optimizer(kind, "TorchOptimizer", options, positional_names(kind))

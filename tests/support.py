@@ -33,6 +33,7 @@ FORMATS = {
         {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8", "seed": 5},
     ),
 }
+THREE_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int4"}
 
 
 _contexts = []  # Intel's runtime voids a context that only its queues refer to.

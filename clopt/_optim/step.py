@@ -17,6 +17,7 @@ from clopt._launch.result import Latest
 from clopt._launch.run import Run
 from clopt._ops import maps
 from clopt._ops.norm import verdict_dtype
+from clopt._ops.orthogonalize import Workspace
 from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
 from clopt._optim.stall import Stall
@@ -46,10 +47,14 @@ class Stepper:
     def __init__(self, params: Params, clipping: Clipping, require_grads: bool) -> None:
         self.clipping, self._params, self._require_grads = clipping, params, require_grads
         self._version = -1
+        self._workspace: Workspace | None = None  # It outlives plans.
         self.graphs: Graphs | None = None
         self._stall = Stall()
 
-    def step(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
+    def step(
+        self, grads: Any, grad_scale: float, zero_grads: bool, ends: bool = True
+    ) -> StepResult:
+        """Unless it `ends` the step, it is one bucket of a step that is yet to be counted."""
         params, progress = self._params, self._params.progress
         self._catch_up()
         params.require_own_weights()
@@ -72,7 +77,7 @@ class Stepper:
         self._updates.numbers.update(params, 1.0 if self.clipping.active else grad_scale)
         verdict = runs[0].result
         result = StepResult(verdict) if verdict else _NO_RESULT
-        count = progress.count[0] + 1, verdict if self.clipping.skips else progress.count[1]
+        count = progress.count[0] + ends, verdict if self.clipping.skips else progress.count[1]
         actions.append(partial(setattr, progress, "count", count))
         params.commit(actions, self._notice(grads, result), runs[0].started)
         if verdict and not self.graphs:  # With a graph, to read any result is to wait.
@@ -154,7 +159,8 @@ class Stepper:
 
     def _start_afresh(self) -> None:
         params = self._params
-        self._updates = Updates(params, getattr(self, "_updates", None))
+        self._updates = Updates(params, self._workspace)
+        self._workspace = self._updates.workspace
         self._plans = PlanCache(params.device, self._updates.weights.addresses, params.occupied)
         self._version = params.version
 

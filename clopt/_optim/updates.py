@@ -26,9 +26,9 @@ _Kind = tuple[TensorRule, Variable, Variable | None, Settings | None]
 
 
 class Updates:
-    """For one version of the params. It may take over the workspace of an `earlier` one."""
+    """For one version of the params. It may take over an `earlier` workspace."""
 
-    def __init__(self, params: Params, earlier: "Updates | None") -> None:
+    def __init__(self, params: Params, earlier: Workspace | None) -> None:
         self._params, self.weights = params, Bindings(params.device)
         for param in params.all:
             self.weights.add(param.weight, writes=True)
@@ -41,9 +41,9 @@ class Updates:
         iterated = [param for param in trained if param.rule.iteration]
         self._iterations = list({(p.group, it): None for p in iterated if (it := p.rule.iteration)})
         matrices = [Matrix.of(param.weight.layout) for param in iterated]
-        self._workspace: Workspace = Workspace(params.framework.products, matrices)
-        if earlier and earlier._workspace.matrices == matrices:
-            self._workspace = earlier._workspace
+        self.workspace = Workspace(params.framework.products, matrices)
+        if earlier and earlier.matrices == matrices:
+            self.workspace = earlier
 
     def settings(self) -> dict[Hashable, Settings]:
         """The numbers that are part of a plan, by group and call of orthogonalize."""
@@ -82,7 +82,7 @@ class Updates:
             scalars = plan.scratch([max(len(rule.scalars), 1) * itemsize] * len(jobs), itemsize)
             for job, view in zip(jobs, scalars, strict=True):
                 job.views["scalars"] = view
-            kept = self._workspace.products.dtype(plan.profile, rule.arithmetic) if own else None
+            kept = self.workspace.products.dtype(plan.profile, rule.arithmetic) if own else None
             work.append((lower(plan.profile, rule, p, g, verdict_type, kept), jobs, own))
         for number in range(across.sections + 1 if across else 1):
             summing = []
@@ -102,10 +102,10 @@ class Updates:
         self, plan: Plan, lowered: Lowered, jobs: Sequence[Job], settings: Settings
     ) -> None:
         first, *rest = lowered.batched
-        products, wide = self._workspace.products, first.kernel.arithmetic
+        products, wide = self.workspace.products, first.kernel.arithmetic
         matrices = [Matrix.of(job.views["p"].layout) for job in jobs]
         dtype = products.dtype(plan.profile, wide)
-        buffers, batches = self._workspace.share_out(plan, dtype, matrices)
+        buffers, batches = self.workspace.share_out(plan, dtype, matrices)
         for batch in batches:
             own = [jobs[k] for k in batch.members]
             for job, view in zip(own, batch.places(buffers.target, dtype), strict=True):
@@ -137,7 +137,7 @@ class Updates:
                 f"buffer and of at most {MOST_ELEMENTS} elements; split it"
             )
         if rule.iteration and layout.size:
-            dtype = self._workspace.products.dtype(plan.profile, rule.arithmetic)
+            dtype = self.workspace.products.dtype(plan.profile, rule.arithmetic)
             orthogonalize.require_room(label, Matrix.of(layout), dtype, plan.profile)
 
 

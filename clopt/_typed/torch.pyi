@@ -41,6 +41,7 @@ class ADOPT(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class ASGD(TorchOptimizer):
@@ -71,6 +72,7 @@ class ASGD(TorchOptimizer):
         fused: bool | None = None,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class AdEMAMix(TorchOptimizer):
@@ -103,6 +105,7 @@ class AdEMAMix(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Adadelta(TorchOptimizer):
@@ -132,6 +135,7 @@ class Adadelta(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Adafactor(TorchOptimizer):
@@ -162,6 +166,7 @@ class Adafactor(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Adagrad(TorchOptimizer):
@@ -192,6 +197,7 @@ class Adagrad(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Adam(TorchOptimizer):
@@ -224,6 +230,7 @@ class Adam(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class AdamW(TorchOptimizer):
@@ -255,6 +262,7 @@ class AdamW(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Adamax(TorchOptimizer):
@@ -284,6 +292,7 @@ class Adamax(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class LAMB(TorchOptimizer):
@@ -314,6 +323,7 @@ class LAMB(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class LARS(TorchOptimizer):
@@ -344,6 +354,7 @@ class LARS(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Lion(TorchOptimizer):
@@ -373,6 +384,7 @@ class Lion(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Muon(TorchOptimizer):
@@ -409,6 +421,7 @@ class Muon(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class NAdam(TorchOptimizer):
@@ -440,6 +453,7 @@ class NAdam(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Prodigy(TorchOptimizer):
@@ -476,6 +490,7 @@ class Prodigy(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
     @property
     def d(self) -> float: ...
@@ -508,6 +523,7 @@ class RAdam(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class RMSprop(TorchOptimizer):
@@ -542,6 +558,7 @@ class RMSprop(TorchOptimizer):
         fused: bool | None = None,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class Rprop(TorchOptimizer):
@@ -570,6 +587,7 @@ class Rprop(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class SGD(TorchOptimizer):
@@ -602,6 +620,7 @@ class SGD(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
 
 class ScheduleFreeAdamW(TorchOptimizer):
@@ -633,6 +652,7 @@ class ScheduleFreeAdamW(TorchOptimizer):
         differentiable: bool = False,
         offload: bool = False,
         process_group: Any = None,
+        gradient_release: bool = False,
     ) -> None: ...
     def eval(self) -> None: ...
     def train(self) -> None: ...

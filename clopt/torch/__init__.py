@@ -8,6 +8,7 @@ import typing as _typing
 
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
+from clopt.torch._optimizer import OWN_KEYWORDS as _OWN_KEYWORDS
 from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
 if _typing.TYPE_CHECKING:
@@ -23,8 +24,7 @@ else:
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The torch form of a subclass of `clopt.Optimizer`."""
-    keywords = {"offload": False, "capturable": False, "process_group": None}
-    return _adapters.twin(optimizer, _TorchOptimizer, __name__, **keywords)
+    return _adapters.twin(optimizer, _TorchOptimizer, __name__, **_OWN_KEYWORDS)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -13,6 +13,7 @@ from clopt._devices.device import Buffer
 from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
 from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
+from clopt.torch._gradients import Gradients
 from clopt.torch._header import HEADER, VisibleHeader
 from clopt.torch._options import plain
 from clopt.torch._state import VisibleState
@@ -49,17 +50,23 @@ class TorchAdapter(Weights):
 
     def step(self, grad_scale: float) -> None:
         self.follow_options(leave_rates=not self.overrides_step)
-        grads: Any
-        _alive: object  # the tensors behind them
-        if self._takes_addresses and not self.overrides_step:
-            grads, _alive = self._gradients.by_address(self.among_weights)
-        else:
-            found = self._gradient_arrays(_alive := self._gradients.checked())
-            grads = list(map(found.get, range(len(self.tensors))))
+        grads, _alive = self._found(self._gradients)
         if self.overrides_step:  # It may use the weights before the core does, or after.
             self._optimizer.last_step = self.call("step", grads, grad_scale=grad_scale)
         else:
             self.core.step(grads, grad_scale=grad_scale)
+
+    def step_some(self, params: Sequence[torch.Tensor]) -> None:
+        self.follow_options(leave_rates=True)
+        grads, _alive = self._found(self._gradients.of(params))
+        self.update(grads)
+
+    def _found(self, gradients: Gradients) -> tuple[Any, object]:
+        """As the core takes them, and the tensors that must live for as long."""
+        if self._takes_addresses and not self.overrides_step:
+            return gradients.by_address(self.among_weights)
+        arrays = self._gradient_arrays(tensors := gradients.checked())
+        return list(map(arrays.get, range(len(self.tensors)))), tensors
 
     def call(self, name: str, *arguments: Any, **options: Any) -> Any:
         """A method of the core, which may do anything to the weights."""
@@ -84,6 +91,8 @@ class TorchAdapter(Weights):
         _touch(self._stepped.tensors)
         if result is not None:
             self._optimizer.last_step = result
+            if release := self._optimizer._release:
+                release.free(self._stepped.tensors[: len(changed)])
             if self._device.capturing():
                 self.captured.update(changed)
             else:

@@ -12,11 +12,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from clopt._optim.clipping import StepResult
 from clopt._setting import Setting
 from clopt.torch._adapter import TorchAdapter
+from clopt.torch._release import Release
+from clopt.torch._release_limits import needs_all_gradients
 from clopt.torch._weights import all_params
 
 
 class Base(torch.optim.Optimizer):
     _adapter: TorchAdapter | None
+    _release: Release | None
     #: What the last step found: `.skipped` and `.grad_norm`.
     last_step: StepResult | None
 
@@ -27,6 +30,8 @@ class Base(torch.optim.Optimizer):
         hide skipped steps from accelerate.
         """
         if isinstance(sys._getframe(2).f_locals.get("self"), torch.amp.GradScaler):
+            if self._release:
+                raise needs_all_gradients("GradScaler", "train in bfloat16, which needs none")
             self.last_step = StepResult(None, skipped=True)  # unless it goes on to call `step`
         halves = (p for p in all_params(self.param_groups) if p.dtype == torch.float16)
         return any(param.requires_grad or param.grad is not None for param in halves)

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from clopt._lru import LRU
 from clopt._tensors.layout import Layout
 from clopt._tensors.tensor import Addresses
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 
 AmongWeights: TypeAlias = Callable[[NDArray[np.uint64], NDArray[np.uint64]], NDArray[np.bool_]]
+
+_MOST_PARTS = 512
 
 
 def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
@@ -32,8 +35,16 @@ def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
 class Gradients:
     """For one list of weights. Gradients that look as the last did are not checked one by one."""
 
-    def __init__(self, params: Sequence[torch.Tensor], labels: Sequence[str]) -> None:
+    def __init__(
+        self,
+        params: Sequence[torch.Tensor],
+        labels: Sequence[str],
+        among: Sequence[int] | None = None,
+    ) -> None:
+        """It looks at those `among` them, or else at all."""
         self._params, self._labels = params, labels
+        self._among = range(len(params)) if among is None else among
+        self._parts: LRU[Gradients] = LRU(_MOST_PARTS)
         self._indices: list[int] = []  # of the weights that have one
         self._with: list[torch.Tensor] = []
         self._without: list[torch.Tensor] = []
@@ -45,11 +56,19 @@ class Gradients:
         self._cleared: object = None  # the addresses that were last found good
         self._floor = np.uint64(2**64 - 1)  # well below all that were
 
+    def of(self, some: Sequence[torch.Tensor]) -> "Gradients":
+        def make() -> Gradients:
+            wanted = set(key)
+            among = [k for k, param in enumerate(self._params) if id(param) in wanted]
+            return Gradients(self._params, self._labels, among)
+
+        return self._parts.get(key := tuple(map(id, some)), make)
+
     def checked(self) -> dict[int, torch.Tensor]:
         return {
-            index: usable(self._labels[index], param, grad)
-            for index, param in enumerate(self._params)
-            if (grad := param.grad) is not None
+            index: usable(self._labels[index], self._params[index], grad)
+            for index in self._among
+            if (grad := self._params[index].grad) is not None
         }
 
     def by_address(self, among_weights: AmongWeights) -> tuple[Addresses, list[torch.Tensor]]:
@@ -77,7 +96,7 @@ class Gradients:
         layouts = {index: views.layout(grad) for index, grad in grads.items()}
         self._layouts = tuple(map(layouts.get, range(len(self._params))))
         self._with = [self._params[index] for index in grads]
-        self._without = [param for k, param in enumerate(self._params) if k not in grads]
+        self._without = [self._params[index] for index in self._among if index not in grads]
         self._indices, tensors = list(grads), list(grads.values())
         filled = {k: layout for k, layout in enumerate(layouts.values()) if layout.size}
         self._filled = np.array(list(filled), np.intp)

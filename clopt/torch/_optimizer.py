@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +18,7 @@ from clopt._optim.clipping import StepResult, checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
 from clopt._tensors.tensor import dotted
+from clopt.torch import _release_limits as limits
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -27,6 +28,7 @@ from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
 from clopt.torch._options import kept, plain, positional_names, switches_of
+from clopt.torch._release import Release
 from clopt.torch._saving import finished
 from clopt.torch._weights import (
     all_params,
@@ -36,6 +38,14 @@ from clopt.torch._weights import (
     require_filled,
     trained_among,
 )
+
+OWN_KEYWORDS = {
+    "offload": False,
+    "capturable": False,
+    "process_group": None,
+    "gradient_release": False,
+}
+_LATER = "process_group", "gradient_release"  # A user's rule may have had these names first.
 
 
 class StateDictError(CheckpointError, ValueError):
@@ -62,11 +72,14 @@ class TorchOptimizer(Base):
         switches = {name: options.pop(name, default) for name, default in ours.items()}
         if switches.get("differentiable"):
             raise ValueError("differentiable=True is not supported: autograd cannot see a step")
-        group = None if "process_group" in declared else options.pop("process_group", None)
+        later = {name: options.pop(name) for name in _LATER if name in options.keys() - declared}
         own = {
             "offload": _checks.flag("offload", offload),
             "capturable": bool(switches.get("capturable")),
-            "process_group": sharding.ranks_of(group),
+            "process_group": sharding.ranks_of(later.get("process_group")),
+            "gradient_release": _checks.flag(
+                "gradient_release", later.get("gradient_release", False)
+            ),
         }
         defaults = defaults_of(self._kind._declaration)
         refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
@@ -77,6 +90,8 @@ class TorchOptimizer(Base):
         self._settings = {name: options.pop(name, default) for name, default in GLOBAL.items()}
         self._settings |= own
         self._reset()
+        if own["gradient_release"]:
+            limits.require_possible(self, None)
         if zero := sharding.constructing_zero():
             self._zero = zero.process_group
             zero.register_state_dict_pre_hook(self._pass_header_on)
@@ -88,10 +103,17 @@ class TorchOptimizer(Base):
             for group in self.param_groups:
                 for name in defaults:
                     checked_option(self._kind._declaration, name, plain(group[name], name))
-            return
-        with torch.no_grad(), guard:
-            (adapter := self._current()).follow_options()
-            adapter.check_options()
+        else:
+            with torch.no_grad(), guard:
+                (adapter := self._current()).follow_options()
+                adapter.check_options()
+        self._hook_weights()
+
+    def _hook_weights(self) -> None:
+        if self._settings["gradient_release"]:
+            limits.require_possible(self, self._adapter)
+            self._release = self._release or Release(self)
+            self._release.follow_weights(take_over=True)
 
     def _awaits_weights(self) -> bool:
         """Lazy and meta weights do not tell yet which device to open."""
@@ -103,7 +125,7 @@ class TorchOptimizer(Base):
     def _reset(self) -> None:
         self._adapter = None
         self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
-        self._zero = None
+        self._zero = self._release = None
         self.last_step = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -120,11 +142,17 @@ class TorchOptimizer(Base):
             self.last_step = StepResult(None, skipped=True)
             return
         scale = getattr(self, "grad_scale", None)
+        if self._release:
+            self._release.prepare_end()
         with torch.no_grad(), guard:
             self._current().step(1.0 if scale is None else 1 / float(scale))
         self._mind_graphs()
 
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """With `gradient_release`, backward passes inside only add to the gradients."""
+        return self._release.accumulating() if self._release else nullcontext()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the live scale of the `scaler`, if there is one. It does not wait."""
@@ -149,6 +177,8 @@ class TorchOptimizer(Base):
             except Exception:
                 self.param_groups.pop()
                 raise
+        if self._release:
+            self._release.follow_weights()
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
@@ -177,6 +207,8 @@ class TorchOptimizer(Base):
                 self._current(state=False).load_state_dict(state_dict)
         except CheckpointError as error:
             raise StateDictError(*error.args) from error.__cause__
+        if self._release:
+            self._release.abandon()
         self._mind_graphs()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -200,7 +232,8 @@ class TorchOptimizer(Base):
         return limit
 
     def _set_max_norm(self, limit: float | None) -> None:
-        limit = checked_max_norm(limit)
+        if (limit := checked_max_norm(limit)) and self._release:
+            raise limits.needs_all_gradients("max_grad_norm")
         if not self._awaits_weights():
             with torch.no_grad(), guard:
                 self._current().set_max_norm(limit)
@@ -247,7 +280,8 @@ class TorchOptimizer(Base):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
         super().__setstate__(state)
-        self._settings = {"capturable": False, "process_group": None} | self._settings
+        self._settings = OWN_KEYWORDS | self._settings
+        self._hook_weights()
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
         with torch.no_grad(), guard:
@@ -304,7 +338,7 @@ class TorchOptimizer(Base):
         require_filled(params, names, trained)
         device = views.local(params[trained[0]]).device if trained else torch.device("cpu")
         label = label_of(names, trained[0]) if trained else ""
-        del options["capturable"]
+        del options["capturable"], options["gradient_release"]
         kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else OnStream
         try:
             return kind(self, device, trained, options)

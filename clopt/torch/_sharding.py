@@ -13,6 +13,7 @@ from clopt._dtypes import DType
 from clopt._optim.adapter import Param, SumAcross, TensorRule
 from clopt.torch import _views as views
 from clopt.torch._array import TensorArray
+from clopt.torch._callers import caller
 
 
 class Ranks:
@@ -44,12 +45,7 @@ def constructing_zero() -> Any:
     It hands each rank some whole tensors, and tells the optimizer nothing. Left at that, every
     rank would clip by the norm of its own share.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
-        if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(caller).__mro__):
-            return caller
-    return None
+    return caller("ZeroRedundancyOptimizer", inspect.currentframe())
 
 
 def _shard_groups(param: Any) -> tuple[Any, ...]:

@@ -71,7 +71,7 @@ class Weights(Adapter, ABC):
     ) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)
         self._torch_device, self._ranks = device, options.pop("process_group")
-        self._option_names = tuple(defaults_of(optimizer._kind._declaration))
+        self.option_names = tuple(defaults_of(optimizer._kind._declaration))
         self.switches = switches_of(optimizer._kind)
         self._later = later_options(optimizer._kind._declaration)
         self._device = device_for((), queue := self._queue(options["queue"]))
@@ -240,7 +240,7 @@ class Weights(Adapter, ABC):
         group = {**self._later, **group}
         return {
             name: value if type(value := group[name]) in PLAIN else plain(value, name)
-            for name in self._option_names
+            for name in self.option_names
         }
 
     def _group(

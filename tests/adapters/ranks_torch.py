@@ -187,6 +187,9 @@ for way in WAYS:
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(train(way, *second, range(4, 8)), got, rtol=0, atol=0)
     print(way, "matches", flush=True)
+if RANKS > 1:
+    with pytest.raises(ValueError, match="before they are averaged"):
+        make("ddp", max_grad_norm=None, gradient_release=True)
 own_shares()
 whole_tensors_in_zero()
 sums_and_matrices()

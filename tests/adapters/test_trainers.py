@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import FORMATS
+from support import FORMATS, THREE_BYTES
 
 import clopt.torch
 
@@ -26,14 +26,13 @@ def trained(model, folder, kind, options=None, resume=None, **settings):
         max_steps=6,
         save_steps=3,
         per_device_train_batch_size=4,
-        gradient_accumulation_steps=2,
         lr_scheduler_type="cosine",
         warmup_steps=2,
         weight_decay=0.1,
         use_cpu=not CUDA,
         report_to=[],
         disable_tqdm=True,
-        **{"max_grad_norm": 0.3} | settings,
+        **{"max_grad_norm": 0.3, "gradient_accumulation_steps": 2} | settings,
     )
     trainer = transformers.Trainer(
         model,
@@ -62,6 +61,25 @@ def test_trainer_resumes_seven_bytes_to_the_bit(tmp_path):
     whole = run(None)
     torch.testing.assert_close(run(tmp_path / "checkpoint-3"), whole, rtol=0, atol=0)
     assert not whole[0].cpu().equal(gpt2(torch.bfloat16).transformer.wte.weight)
+
+
+def test_trainer_with_gradient_release(tmp_path, monkeypatch):
+    def run(model, release=True, **settings):
+        settings = {"max_grad_norm": 0, "gradient_accumulation_steps": 1} | settings
+        options = THREE_BYTES | {"gradient_release": release}
+        return trained(
+            clopt.torch.fuse_loss(model), tmp_path, clopt.torch.AdamW, options, **settings
+        )
+
+    clip = staticmethod(torch.nn.utils.clip_grad_norm_)  # as older versions do, even to infinity
+    monkeypatch.setattr("accelerate.Accelerator.clip_grad_norm_", clip)
+    with pytest.warns(UserWarning, match="grad_norm that Trainer logs"):
+        got = run(gpt2(torch.bfloat16))
+    torch.testing.assert_close(got, run(gpt2(torch.bfloat16), False), rtol=0, atol=0)
+    for name in ("max_grad_norm", "gradient_accumulation_steps"):
+        with pytest.raises(ValueError, match=f"Trainer's {name}"):
+            run(model := gpt2(torch.bfloat16), **{name: 2})
+        assert all(map(torch.equal, model.cpu().parameters(), gpt2(torch.bfloat16).parameters()))
 
 
 def test_lora(tmp_path):

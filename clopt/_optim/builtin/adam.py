@@ -165,4 +165,5 @@ class AdEMAMix(Optimizer):
         "t_alpha": Hyper(None),
         "t_beta3": Hyper(None),
     }
-    states = _MOMENTS | {"exp_avg_slow": State(moment=1)}
+    # Over its ten thousand steps, the noise of rounding to 8 bits would outgrow the average.
+    states = _MOMENTS | {"exp_avg_slow": State(moment=1, least_bits=16)}
