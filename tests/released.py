@@ -12,14 +12,22 @@ import clopt.torch
 FIXTURES = ROOT / "tests" / "fixtures"
 TORCH = ["float32", "bfloat16-32", "float16-24", "bfloat16-24", "bfloat16-16", "schedule-free"]
 TINYGRAD = ["float32", "float16-24", "bfloat16-24"]
+WIDENED = "slow-int8"  # Its slow average has since gained a byte.
 SHAPES = [(3, 5), (70,), (4,)]
 
 
 def _options(name, seed):
-    dtype, storage = FORMATS.get(name, FORMATS["float32"])
+    dtype, storage = FORMATS.get(
+        name, ("float32", {"state_dtype": "int8"} if name == WIDENED else {})
+    )
     scaler = clopt.LossScaler(1, growth_interval=3)
     options = {"lr": clopt.schedules.cosine(0.05, 20), "ema_decay": 0.9, "scaler": scaler}
     return dtype, options | storage | {"seed": seed}
+
+
+def _kind(module, name):
+    kinds = {"schedule-free": "ScheduleFreeAdamW", WIDENED: "AdEMAMix"}
+    return getattr(module, kinds.get(name, "AdamW"))
 
 
 def torch_run(name, seed=7):
@@ -28,8 +36,7 @@ def torch_run(name, seed=7):
     first, second, third = (torch.tensor(w).to(getattr(torch, dtype)) for w in normal(SHAPES))
     model = torch.nn.ParameterList([third, first.T.contiguous().T, second])
     model[0].requires_grad_(False)
-    kind = clopt.torch.ScheduleFreeAdamW if name == "schedule-free" else clopt.torch.AdamW
-    return model, kind(model.named_parameters(), **options)
+    return model, _kind(clopt.torch, name)(model.named_parameters(), **options)
 
 
 def torch_steps(model, optimizer, steps):
@@ -47,7 +54,7 @@ def distributed_state(model, optimizer, flat):
 
 def tinygrad_run(name, seed=7):
     dtype, options = _options(name, seed)
-    return clopt.tinygrad.AdamW([Tensor(w).cast(dtype) for w in normal(SHAPES)], **options)
+    return _kind(clopt.tinygrad, name)([Tensor(w).cast(dtype) for w in normal(SHAPES)], **options)
 
 
 def tinygrad_steps(optimizer, steps):

@@ -72,10 +72,10 @@ def test_micro_batches_equal_one_batch():
     assert float(python(EXAMPLES / "micro_batches.py").stdout.split()[-1]) < 1e-6
 
 
-def test_seven_bytes_learn_as_float32_does(tmp_path):
+def test_few_bytes_learn_as_float32_does(tmp_path):
     output = python(EXAMPLES / "compare_precision.py", "--steps", 400, cwd=tmp_path).stdout
-    wide, plain, seven = numbers(r"loss ([\d.]+)$", output).ravel()
-    assert seven == pytest.approx(wide, rel=0.02)
+    wide, plain, *narrow = numbers(r"loss ([\d.]+)$", output).ravel()
+    assert narrow == pytest.approx([wide] * 2, rel=0.02)
     assert plain > 1.02 * wide
     assert (tmp_path / "precision.svg").exists()
 

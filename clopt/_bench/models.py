@@ -26,6 +26,8 @@ def built(model: Model) -> tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]:
         use_cache=False,
     )
     llama = LlamaModel(config)
+    if model.recomputes:
+        llama.gradient_checkpointing_enable({"use_reentrant": False})
     return llama, lambda tokens: llama(tokens).last_hidden_state, llama.embed_tokens.weight
 
 

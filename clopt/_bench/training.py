@@ -3,6 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -87,11 +88,15 @@ def _contenders(
     if workload.model.family == "llama" and not find_spec("transformers"):
         return
     build = partial(_iteration, device, workload)
-    ours = partial(clopt.torch.AdamW, max_grad_norm=1.0, **workload.options)
+    limit = None if workload.releases else 1.0
+    ours = partial(clopt.torch.AdamW, max_grad_norm=limit, **workload.options)
     yield "clopt", partial(build, ours, clopt.torch.linear_cross_entropy)
+    peer, fused = "torch fused", partial(torch.optim.AdamW, fused=True)
+    if workload.releases:  # what a user of torch starts from
+        yield peer, partial(_iteration, device, replace(workload, dtype="float32"), fused, _unfused)
     theirs: Any
     if workload.dtype == "float32":
-        peer, theirs = "torch fused", partial(torch.optim.AdamW, fused=True)
+        theirs = fused
     elif device.type == "cuda" and find_spec("flashoptim"):
         from flashoptim import FlashAdamW
 
@@ -137,6 +142,12 @@ def _iteration(device: torch.device, iteration: Iteration, kind: Any, head: Line
     model.to(getattr(torch, iteration.dtype))
     inputs, target = tokens[:, :-1].contiguous(), tokens[:, 1:].flatten()
     optimizer = kind(params := list(model.parameters()), 1e-5)
+    ours = isinstance(optimizer, clopt.torch.AdamW)
+    in_backward = iteration.releases and type(optimizer).__name__ == "FlashAdamW"
+    if in_backward:
+        from flashoptim import enable_gradient_release
+
+        enable_gradient_release(model, optimizer)
 
     def forward() -> Tensor:
         return head(features(inputs).flatten(0, 1), weight, target)
@@ -148,9 +159,10 @@ def _iteration(device: torch.device, iteration: Iteration, kind: Any, head: Line
         with torch.autocast(device.type, torch.bfloat16, enabled=iteration.dtype == "float32"):
             loss = forward()
         loss.backward()
-        if not hasattr(optimizer, "max_grad_norm"):
+        if not (ours or iteration.releases):
             nn.utils.clip_grad_norm_(params, 1.0)
-        optimizer.step()
+        if not in_backward:
+            optimizer.step()
         model.zero_grad()
 
     return run

@@ -59,6 +59,7 @@ class Model(NamedTuple):
     layers: int
     batch: int
     length: int = 1024
+    recomputes: bool = False  # a Llama's activations, in the backward pass
 
     def shrunk(self, by: int) -> "Model":
         return self._replace(
@@ -71,7 +72,7 @@ class Model(NamedTuple):
 
 @dataclass(frozen=True)
 class Iteration:
-    """Forward, backward and a clipped step of AdamW. float32 weights are under autocast."""
+    """Forward, backward and a step of AdamW. float32 weights are under autocast."""
 
     name: str
     model: Model
@@ -79,15 +80,23 @@ class Iteration:
     dtype: str = "float32"
     compiled: bool = False  # for every contender, and only with --compile
 
+    @property
+    def releases(self) -> bool:
+        """Then no contender clips. Otherwise all do."""
+        return bool(self.options.get("gradient_release"))
+
 
 Workload = Step | Loss | Head | Iteration
 
 GPT2 = Model("gpt2", 50304, 768, 12, 8)
 LLAMA = Model("llama", 128256, 2048, 16, 2)  # 1.24B parameters
+LEAN_LLAMA = LLAMA._replace(batch=1, recomputes=True)
 
 CENTERED = {"centered": True, "momentum": 0.9}
 SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
 SIX_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8"}
+FIVE_BYTES = SIX_BYTES | {"state_dtype": "int4"}
+THREE_BYTES = FIVE_BYTES | {"gradient_release": True}
 ALL_BFLOAT16 = {"master_bits": 16, "state_dtype": "bfloat16"}
 
 # Bytes of each float32 element that a rule's earlier passes read.
@@ -167,11 +176,13 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
         "formats": [
             narrow("float32, bfloat16 state", {"state_dtype": "bfloat16"}, "float32"),
             narrow("float32, int8 state", int8, "float32"),
+            narrow("float32, int4 state", {"state_dtype": "int4"}, "float32"),
             narrow("bfloat16, 32 bits", {}),
             narrow("float16, 32 bits", {}, "float16"),
             narrow("bfloat16, 32 bits, bfloat16 state", {"state_dtype": "bfloat16"}),
             narrow("bfloat16, 24 bits, float16 state", SEVEN_BYTES | {"state_dtype": "float16"}),
             narrow("bfloat16, random rounding, int8 state", SIX_BYTES),
+            narrow("bfloat16, random rounding, int4 state", FIVE_BYTES),
         ],
         "training": [
             Iteration("GPT-2", GPT2.shrunk(by)),
@@ -179,6 +190,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Iteration("GPT-2, compiled", GPT2.shrunk(by), compiled=True),
             Iteration("Llama", LLAMA.shrunk(by)),
             Iteration("Llama in 7 bytes", LLAMA.shrunk(by), SEVEN_BYTES, "bfloat16"),
+            Iteration("Llama in 3 bytes", LEAN_LLAMA.shrunk(by), THREE_BYTES, "bfloat16"),
             head(50304),
             head(50257),
             Loss("clopt.torch cross-entropy", rows, 50257, compiled=True, through="torch"),

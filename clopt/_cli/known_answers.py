@@ -66,7 +66,7 @@ def random_rounding() -> Pairs:
 
 
 def narrow_state() -> Pairs:
-    for state_dtype in ("bfloat16", "float16", "int8"):
+    for state_dtype in ("bfloat16", "float16", "int8", "int4"):
         weight, grad = _full(1), _full(3)
         optimizer = clopt.Adam([weight], 0.1, state_dtype=state_dtype)
         optimizer.step([grad])

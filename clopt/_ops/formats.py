@@ -15,6 +15,7 @@ class Plane:
     dtype: DType
     suffix: str = ""
     per: int = 1  # consecutive elements, in the weight's memory order, for each entry
+    cast_from: DType | None = None  # Codes of this narrower type keep their meaning in it.
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ MOMENTS = {
 
 # int8's codes with a fraction, for a moment that needs more.
 _SIXTEEN_BITS = (
-    Format("int16", "int8", (Plane(INT16), _SCALE), random=True),
-    Format("uint16", "int8", (Plane(INT16), _SCALE), random=True, unsigned=True),
+    Format("int16", "int8", (Plane(INT16, cast_from=INT8), _SCALE), random=True),
+    Format("uint16", "int8", (Plane(INT16, cast_from=UINT8), _SCALE), random=True, unsigned=True),
 )
 
 

@@ -8,7 +8,7 @@ from clopt._devices.arrays import FrameworkArray
 from clopt._devices.device import Buffer, Device
 from clopt._dtypes import DType
 from clopt._ops.products import Products
-from clopt._params.param import Param
+from clopt._params.param import Param, StateArray
 from clopt._rules.tensor_rule import TensorRule
 
 SumAcross: TypeAlias = Callable[[Device, Buffer, int, DType], None]  # and so many of this type
@@ -38,6 +38,10 @@ class Framework:
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         """Zeros, for state."""
         return device.zeros(nbytes)
+
+    def allocate_for(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
+        """The same, for a framework that has to know what kind of array they are for."""
+        return self.allocate(device, nbytes)
 
     def name_of(self, index: int) -> str | None:
         """For errors and checkpoints, of a weight that came without a name."""

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class StateArray(NamedTuple):
     shape: tuple[int, ...]
     order: Order
     per: int = 0  # for what is cut into pieces with the weight: elements for each entry
+    cast_from: DType | None = None  # its plane's
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +47,8 @@ def arrays_of(state: StoredState, layout: Layout) -> Iterator[tuple[str, StateAr
             array = StateArray(plane.dtype, (-(-layout.size // plane.per),), (0,), plane.per)
         else:
             order = layout.order if shape else ()
-            array = StateArray(plane.dtype, shape, order, int(state.per == "element"))
+            per = int(state.per == "element")
+            array = StateArray(plane.dtype, shape, order, per, plane.cast_from)
         yield state.name + plane.suffix, array
 
 
@@ -80,7 +83,9 @@ class Param:
             yield from arrays_of(state, layout)
 
 
-def allocate(params: Iterable[Param], zeros: Callable[[int], Buffer], profile: Profile) -> None:
+def allocate(
+    params: Iterable[Param], zeros: Callable[[StateArray, int], Buffer], profile: Profile
+) -> None:
     """Give params the memory that they lack. Alike arrays of many tensors share an arena.
 
     tinygrad's own checkpoints hold the arenas as they are, so their order and padding are fixed.
@@ -97,7 +102,7 @@ def allocate(params: Iterable[Param], zeros: Callable[[int], Buffer], profile: P
     for (key, dtype, per), requests in lacking.items():
         views = arena.pack(
             [array.nbytes for _, array in requests],
-            zeros,
+            partial(zeros, requests[0][1]),
             profile.max_buffer,
             alignment=dtype.itemsize * (16 if per <= 1 and dtype != COUNTER else 1),
             span=per and profile.piece // per * dtype.itemsize,

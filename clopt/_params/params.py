@@ -228,7 +228,7 @@ class Params:
         return param
 
     def _allocate(self, params: Iterable[Param]) -> None:
-        allocate(params, partial(self.framework.allocate, self.device), self.device.profile)
+        allocate(params, partial(self.framework.allocate_for, self.device), self.device.profile)
 
     def _carried(self, revised: Mapping[int, Param]) -> dict[int, Entry]:
         """The state of those params that will keep it in another form, in that form."""

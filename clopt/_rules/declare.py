@@ -105,20 +105,20 @@ class State:
 
     `per` is what there is one of it for. `initial` is a number, the name of a hyperparameter,
     or "p" for the weight, taken at the tensor's first step. `moment` lets `state_dtype` narrow
-    it: 1 for a signed average, 2 for one that is never negative. It stays wide all the same
-    while the flag named by `wide_if` is set, and never gets fewer than `least_bits`.
+    it: 1 for a signed average, 2 for one that is never negative. It keeps `least_bits` all
+    the same. With `wide_if`, it does so only while that flag is set, and by default keeps them all.
     """
 
     per: Level = "element"
     initial: float | str = 0
     moment: Literal[1, 2] | None = None
     wide_if: str | None = None
-    least_bits: Literal[4, 8, 16] = 4
+    least_bits: Literal[8, 16] | None = None
 
     def __post_init__(self) -> None:
         _checks.choice("per", self.per, LEVELS)
         _checks.choice("moment", self.moment, (1, 2, None))
-        _checks.choice("least_bits", self.least_bits, (4, 8, 16))
+        _checks.choice("least_bits", self.least_bits, (8, 16, None))
         if not isinstance(self.initial, str):
             _checks.number("initial", self.initial)
         if self.per != "element" and (self.moment or self.initial == "p"):

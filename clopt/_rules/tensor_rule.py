@@ -91,8 +91,9 @@ def stored_state(
 ) -> StoredState:
     state, format = declaration.all_states[name], formats.plain(arithmetic(dtype))
     wide = state.wide_if and dict(structure.flags).get(state.wide_if)
-    if state.moment and structure.state_dtype and not wide:
-        format = formats.for_moment(state.moment, structure.state_dtype, state.least_bits)
+    least_bits = state.least_bits if wide or not state.wide_if else None
+    if state.moment and structure.state_dtype and (least_bits or not wide):
+        format = formats.for_moment(state.moment, structure.state_dtype, least_bits or 0)
     bit = list(declaration.all_states).index(name)
     return StoredState(name, state.per, format, state.initial, bit)
 

@@ -2,33 +2,40 @@
 
 import json
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinygrad import Tensor
 
 from clopt._devices.borrowed import copy_buffer
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import Queue, clear
-from clopt._dtypes import UINT8
+from clopt._dtypes import UINT8, DType
 from clopt._errors import CheckpointError
-from clopt._optim.adapter import Adapter, Checkpoint
+from clopt._optim.adapter import Adapter, Checkpoint, StateArray
 from clopt._tinygrad import internals
 
 _PROGRESS_BYTES = 256
 _PROGRESS_KEYS = ("steps", "seed", "scaler", "training", "state")  # With the rest it might not fit.
 
 
+class _Arena(NamedTuple):
+    own: Tensor  # as it was made, which keeps its buffer
+    shown: Tensor  # the one that a load replaces
+    cast_from: DType | None
+
+
 class TinygradAdapter(Adapter):
     def __init__(self, queue: Queue, device: str) -> None:
         self._queue, self._device = queue, device
-        # Each tensor as it was made, which keeps its buffer, and the one that a load replaces.
-        self._arenas: list[tuple[Tensor, Tensor]] = []
+        self._arenas: list[_Arena] = []
         self._progress: tuple[Any, Tensor] | None = None
 
-    def allocate(self, device: Device, nbytes: int) -> Buffer:
-        arena = Tensor.empty(nbytes, dtype="uint8", device=self._device)
-        clear(self._queue, buffer := self._array(arena).data)
-        self._arenas.append((arena, Tensor(arena.uop).is_param_(False)))
+    def allocate_for(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
+        # tinygrad loads only what has the same shape, and a checkpoint may have a byte a code.
+        dtype = UINT8 if like.cast_from is None else like.dtype
+        tensor = Tensor.empty(nbytes // dtype.itemsize, dtype=dtype.name, device=self._device)
+        clear(self._queue, buffer := self._array(tensor).data)
+        self._arenas.append(_Arena(tensor, Tensor(tensor.uop).is_param_(False), like.cast_from))
         return buffer
 
     def state_tensors(self) -> dict[str, Any]:
@@ -40,30 +47,33 @@ class TinygradAdapter(Adapter):
         text = json.dumps(kept | {"arenas": len(self._arenas)}).ljust(size)
         progress = Tensor(text.encode(), device=self._device).realize().is_param_(False)
         self._progress = progress.uop, progress
-        return {"state": [shown for _, shown in self._arenas], "progress": progress}
+        return {"state": [arena.shown for arena in self._arenas], "progress": progress}
 
     def follow_state(self) -> None:
         """Take in whatever tinygrad has loaded into those tensors."""
-        loaded = [(arena, shown) for arena, shown in self._arenas if shown.uop is not arena.uop]
+        loaded = [arena for arena in self._arenas if arena.shown.uop is not arena.own.uop]
         progress = None
         if self._progress and self._progress[1].uop is not self._progress[0]:
             internals.give_buffers([self._progress[1]], self._device)
             progress = self.progress_in(text := self._array(self._progress[1]).get().tobytes())
             if json.loads(text).get("arenas", 0) > len(self._arenas):  # tinygrad drops the rest.
                 self._progress = None
-                for arena, shown in loaded:
-                    shown.replace(arena)
+                for arena in loaded:
+                    arena.shown.replace(arena.own)
                 raise CheckpointError(
                     "the saved optimizer had gained state that this one has no room for, as after "
                     "an edit of its options; use optimizer.save() and optimizer.load()"
                 )
         if not (loaded or progress):
             return
-        internals.give_buffers([shown for _, shown in loaded], self._device)
+        for own, shown, cast_from in loaded:
+            if cast_from is not None and shown.dtype.itemsize == cast_from.itemsize:
+                shown.replace(shown.bitcast(cast_from.name).cast(own.dtype))
+        internals.give_buffers([arena.shown for arena in loaded], self._device)
         actions: list[Any] = [partial(setattr, self, "_progress", None)] if progress else []
-        for arena, shown in loaded:
-            copy = partial(copy_buffer, self._queue, self._array(arena), self._array(shown))
-            actions += [copy, partial(shown.replace, arena)]
+        for own, shown, _ in loaded:
+            copy = partial(copy_buffer, self._queue, self._array(own), self._array(shown))
+            actions += [copy, partial(shown.replace, own)]
         self.load(Checkpoint({}, progress), actions)
 
     def _array(self, tensor: Tensor) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from clopt._devices.driver import guard
 from clopt._errors import Error
+from clopt.torch import _reach
 from clopt.torch import _release_limits as limits
 from clopt.torch._cuda import current_stream
 from clopt.torch._weights import all_params, is_filled, label_of, names_of
@@ -195,5 +196,5 @@ def _was_edited(param: Tensor, grad: Tensor, version: int) -> bool:
 def _held(option: object) -> object:
     """What changes if the option does. To read a number on the device would be to wait."""
     if isinstance(option, Tensor):
-        return option.tolist() if option.is_cpu else (id(option), option._version)
+        return option.tolist() if _reach.on_host(option.device) else (id(option), option._version)
     return tuple(map(_held, option)) if isinstance(option, list | tuple) else option

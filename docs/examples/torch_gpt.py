@@ -20,11 +20,13 @@ def muon(params, lr, **options):
     return clopt.torch.Muon(groups, lr, 0.01, adjust_lr_fn="match_rms_adamw", **options)
 
 
+FIVE_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int4"}
 OPTIMIZERS = {
     "torch": partial(torch.optim.AdamW, fused=True),
     "clopt": clopt.torch.AdamW,
     "offload": partial(clopt.torch.AdamW, offload=True),
     "7-byte": partial(clopt.torch.AdamW, master_bits=24, state_dtype="int8"),
+    "3-byte": partial(clopt.torch.AdamW, **FIVE_BYTES, gradient_release=True),
     "muon": muon,
     "muon-int8": partial(muon, state_dtype="int8"),
 }
@@ -94,7 +96,7 @@ def main():
         torch.manual_seed(0)
         with torch.device(arguments.device):
             model = GPT(768, 12, 1024, 50304) if arguments.gpt2 else GPT()
-        model = model.bfloat16() if name == "7-byte" else model
+        model = model.bfloat16() if name.endswith("-byte") else model
         optimizer = OPTIMIZERS[name](model.parameters(), arguments.lr)
         data, losses, times = batches(model.context, 8), [], []
         for _ in range(arguments.steps):

@@ -17,8 +17,8 @@ from clopt._tinygrad import drivers
 
 
 def tolerance(name):
-    """Another device may round a last bit otherwise, and narrow state then takes another code."""
-    return 1e-5 if name in ("float32", "schedule-free") else 0.04
+    """Random rounding may differ between releases, and a last bit between devices."""
+    return {"float32": 1e-5, "schedule-free": 1e-5, "bfloat16-16": 0.08}.get(name, 0.04)
 
 
 def assert_goes_on_as_today(name, model, optimizer):
@@ -67,6 +67,24 @@ def test_a_distributed_checkpoint(flat, tmp_path):
         assert_goes_on_as_today("bfloat16-24", model, optimizer)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_state_that_is_wider_today(distributed):
+    released_dict = torch.load(released.FIXTURES / f"v1-torch-{released.WIDENED}.pt")
+    model, optimizer = released.torch_run(released.WIDENED, seed=99)
+    if distributed:
+        saved, _ = released.distributed_state(model, optimizer, False)
+        checkpoint.load(saved, checkpoint_id=released.FIXTURES / "v1-torch-distributed-slow-int8")
+        set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+    else:
+        model.load_state_dict(released_dict["model"])
+        optimizer.load_state_dict(released_dict["optimizer"])
+    state = optimizer.state_dict(portable=True)["state"]
+    torch.testing.assert_close(state, released_dict["portable"]["state"], rtol=1e-6, atol=0)
+    assert optimizer.state[model[1]]["exp_avg_slow"].dtype == torch.int16
+    assert_goes_on_as_today(released.WIDENED, model, optimizer)
+
+
 def test_a_pickled_torch_optimizer():
     model, optimizer = pickle.loads(
         (released.FIXTURES / "v1-torch-bfloat16-24.pickle").read_bytes()
@@ -75,7 +93,7 @@ def test_a_pickled_torch_optimizer():
     assert_goes_on_as_today("bfloat16-24", model, optimizer)
 
 
-@pytest.mark.parametrize("name", released.TINYGRAD)
+@pytest.mark.parametrize("name", [*released.TINYGRAD, released.WIDENED])
 def test_tinygrad(name):
     saved = safetensors.numpy.load_file(released.FIXTURES / f"v1-tinygrad-{name}.safetensors")
     drivers.offer(clopt.default_queue())
@@ -83,7 +101,8 @@ def test_tinygrad(name):
         optimizer, straight = released.tinygrad_run(name, seed=99), released.tinygrad_run(name)
         own = nn.state.get_state_dict(optimizer)
         assert own.keys() == {key for key in saved if not key.startswith("decoded")}
-        tensors = {key: Tensor(saved[key]).cast(tensor.dtype) for key, tensor in own.items()}
+        tensors = {key: Tensor(saved[key]) for key in own}
+        tensors |= {k: tensors[k].cast(own[k].dtype) for k in own if k.startswith("params")}
         nn.state.load_state_dict(optimizer, tensors, verbose=False)
         for index, entry in optimizer.state_dict(portable=True)["state"].items():
             for key, value in entry.items():

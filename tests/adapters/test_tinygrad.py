@@ -115,11 +115,12 @@ def test_shared_buffers_and_gradients_and_a_schedule(jit):
     assert optimizer.lr.item() == 0.0625
 
 
-def test_narrow_weights_by_name_and_a_resume(tmp_path):
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+def test_narrow_weights_by_name_and_a_resume(tmp_path, state_dtype):
     def make(values):
         p = Tensor(values).cast(dtypes.bfloat16)
         return p, clopt.tinygrad.AdamW(
-            {"w": p}, 0.1, master_bits=24, state_dtype="int8", ema_decay=0.5
+            {"w": p}, 0.1, master_bits=24, state_dtype=state_dtype, ema_decay=0.5
         )
 
     def step(p, optimizer):

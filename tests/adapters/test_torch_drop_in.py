@@ -218,7 +218,7 @@ def through_a_file(saved):
 
 
 @pytest.mark.parametrize("way", [copy.copy, copy.deepcopy, through_a_file])
-@pytest.mark.parametrize("state_dtype", ["int8", "float16"])
+@pytest.mark.parametrize("state_dtype", ["int8", "int4", "float16"])
 @pytest.mark.parametrize(
     ("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9}), ("RMSprop", {})]
 )

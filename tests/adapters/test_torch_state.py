@@ -6,6 +6,12 @@ import numpy as np
 import pyopencl as cl
 import pytest
 import torch
+from support import THREE_BYTES
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import clopt
 import clopt.torch
@@ -211,3 +217,35 @@ def test_offload_plans_every_bucket_before_a_weight_moves(monkeypatch):
             assert all((p == 1).all() for p in params)
             failures += 1
     assert failures > 12
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("way", ["dict", "distributed"])
+def test_four_bits_resume_to_the_bit_and_follow_another_memory_order(tmp_path, way):
+    def make(seed, layout=torch.channels_last):
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(5, 7, 3).to(torch.bfloat16, memory_format=layout)
+        return model, clopt.torch.AdamW(model.parameters(), 0.1, **THREE_BYTES, seed=seed)
+
+    def train(model, optimizer):
+        for _ in range(3):
+            model(torch.arange(45.0).view(1, 5, 3, 3).sin().bfloat16()).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return list(model.parameters())
+
+    train(*(first := make(1)))
+    second, third = make(2), make(2, torch.contiguous_format)
+    checkpoint.save(get_optimizer_state_dict(*first), checkpoint_id=tmp_path)
+    for model, optimizer in (second, third):
+        if way == "dict":
+            optimizer.load_state_dict(first[1].state_dict())
+        else:
+            checkpoint.load(
+                saved := get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path
+            )
+            set_optimizer_state_dict(model, optimizer, saved)
+        model.load_state_dict(first[0].state_dict())
+    wanted, got = (pair[1].state_dict(True)["state"][0]["exp_avg"] for pair in (first, third))
+    assert 0 < (got - wanted).norm() < 0.25 * wanted.norm()
+    torch.testing.assert_close(train(*second), train(*first), rtol=0, atol=0)

@@ -14,18 +14,19 @@ import safetensors
 import safetensors.numpy
 import table
 import torch
-from support import FORMATS, ROOT, bits, device, frozen, host, joined, normal, python
+from support import FORMATS, ROOT, THREE_BYTES, bits, device, frozen, host, joined, normal, python
 
 import clopt
 from clopt._checkpoint import file
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SHAPES = [(3, 5), (70,), (), (0,)]
+STORAGE = FORMATS | {"int4": ("bfloat16", THREE_BYTES)}
 
 
 def make(name, format_name, params=None, **changes):
     """An optimizer with everything that a checkpoint has to hold."""
-    dtype, storage = FORMATS[format_name]
+    dtype, storage = STORAGE[format_name]
     params = params or clopt.to_device(table.weights(SHAPES, dtype))
     options = table.options_of(name) | storage | {"ema_decay": 0.9}
     options |= {"scaler": clopt.LossScaler(1, growth_interval=3), **changes}
@@ -37,8 +38,10 @@ def go(params, optimizer, steps):
     return table.train("", params, {"lr": None}, steps, optimizer)
 
 
-RESUMED = [(name, "float32") for name in table.TABLE] + [
-    ("AdamW", name) for name in list(FORMATS)[1:]
+RESUMED = [
+    *((name, "float32") for name in table.TABLE),
+    *(("AdamW", name) for name in list(STORAGE)[1:]),
+    ("AdEMAMix", "int4"),
 ]
 
 
@@ -175,21 +178,62 @@ def test_tensors_match_by_name_and_keep_their_random_bits():
     assert [bits(twins[k]) for k in "ab"] == [bits(params[k]) for k in "ab"]
 
 
-@pytest.mark.parametrize("source", ["float32", "float16-24", "bfloat16-24"])
-@pytest.mark.parametrize("target", ["float64", "bfloat16-32", "bfloat16-24"])
+@pytest.mark.parametrize("source", ["float32", "float16-24", "bfloat16-24", "int4"])
+@pytest.mark.parametrize("target", ["float64", "bfloat16-32", "bfloat16-24", "int4"])
 def test_formats_and_layouts_convert(tmp_path, source, target):
     (weight,) = normal([(9, 11)])
-    params, first = make("AdamW", source, [np.asfortranarray(weight).astype(FORMATS[source][0])])
+    params, first = make("AdamW", source, [np.asfortranarray(weight).astype(STORAGE[source][0])])
     go(params, first, range(2, 5)).save(tmp_path / "state")
-    _, second = make("AdamW", target, [weight.astype(FORMATS[target][0])])
+    _, second = make("AdamW", target, [weight.astype(STORAGE[target][0])])
     second.load(tmp_path / "state")
     wanted, got = (o.state_dict(portable=True)["state"][0] for o in (first, second))
     for name, value in wanted.items():
-        limit = {"float64": 1e-12, "bfloat16-32": 0.008, "bfloat16-24": 0.05}[target]
+        limit = {"float64": 1e-12, "bfloat16-32": 0.008, "bfloat16-24": 0.05, "int4": 0.25}[target]
         assert np.linalg.norm(got[name] - value) <= limit * np.linalg.norm(value)
     if (source, target) == ("bfloat16-24", "bfloat16-32"):
         narrow, wide = (o.state_dict()["state"][0]["p_residual"] for o in (first, second))
         np.testing.assert_array_equal(wide, narrow.astype(int) * 256)
+
+
+def test_codes_mean_what_the_manual_says():
+    p, grad = (np.asfortranarray(x) for x in normal([(9, 11)] * 2))
+    (optimizer := clopt.AdEMAMix([p], state_dtype="int4")).step([grad])
+    saved, decoded = (optimizer.state_dict(portable)["state"][0] for portable in (False, True))
+    assert saved["_layout"].tolist() == [[9, 11], [1, 0]]
+
+    def scale(name):
+        return host(saved[f"{name}_scale"]).repeat(32)[:99]
+
+    def nibbles(name):
+        return (saved[name][:, None] >> np.arange(0, 32, 4) & 15).ravel()[:99]
+
+    first, slow = (nibbles("exp_avg") ^ 8) - 8, saved["exp_avg_slow"].ravel("F").astype(int)
+    whole = slow.astype(np.int8).astype(int)
+    slow = np.float32(whole + ((slow - whole) >> 8 & 255) / 256)
+    size = (np.maximum(np.abs(slow).view(np.int32) - 0x3B100000, 0) << 3).view(np.float32)
+    for name, wanted, meant in (
+        ("exp_avg", 0.1 * grad, first * np.abs(first) / 49),
+        ("exp_avg_sq", 1e-3 * grad**2, nibbles("exp_avg_sq") ** 2 / 196),
+        ("exp_avg_slow", 1e-4 * grad, np.sign(slow) * size),
+    ):
+        np.testing.assert_allclose(decoded[name].ravel("F"), meant * scale(name), 1e-6)
+        limit = 0.005 if name == "exp_avg_slow" else 0.25
+        assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda entry: entry.pop("_layout"), "lacks '_layout'"),
+        (lambda entry: entry.update(_layout=np.int64([[5, 3], [0, 1]])), r"shape \(5, 3\)"),
+        (lambda entry: entry.update(_layout=np.int64([[3, 5], [1, 1]])), "order"),
+        (lambda entry: entry.update(exp_avg=entry["exp_avg"][:1]), "shape"),
+    ],
+)
+def test_four_bits_that_do_not_fit_are_refused(change, message):
+    optimizer = go(*make("AdamW", "int4"), range(3))
+    change((saved := optimizer.state_dict())["state"][0])
+    refused(optimizer, optimizer.load_state_dict, saved, message)
 
 
 def rewritten(path, change):

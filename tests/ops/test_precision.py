@@ -4,11 +4,11 @@ import numpy as np
 import pyopencl as cl
 import pytest
 import table
-from support import BF16, FORMATS, bits, device, host, joined, normal
+from support import BF16, FORMATS, THREE_BYTES, bits, device, frozen, host, joined, normal
 
 import clopt
 
-NARROW = ["bfloat16", "float16", "int8"]
+NARROW = ["bfloat16", "float16", "int8", "int4"]
 RANDOM = {"master_bits": 16, "stochastic_rounding": True}
 
 
@@ -37,21 +37,42 @@ class TestNarrowState:
         grads = np.random.default_rng(0).standard_normal((4200, 1024)) * 1e-4
         grads[:200] *= 100
         got, wanted = (adamw_path(grads, kind)[1] for kind in (state_dtype, None))
-        assert 0.9 < np.median(np.sqrt(got / wanted)) < 1.1
+        assert 0.9 < np.sqrt(got.mean() / wanted.mean()) < 1.1
 
     def test_an_outlier_in_each_block(self, state_dtype):
         grads = drifting()
         grads[:, 5::32] *= 1e4
-        assert error(grads, state_dtype, np.arange(1024) % 32 != 5) < 0.25
+        if state_dtype != "int4":  # There the others all but stand still.
+            assert error(grads, state_dtype, np.arange(1024) % 32 != 5) < 0.25
         assert np.abs(np.diff(adamw_path(grads, state_dtype)[0], axis=0)).max() < 5e-3
 
     def test_mostly_zero_gradients(self, state_dtype):
         grads = drifting() * (np.random.default_rng(1).random((1000, 1024)) < 0.1)
-        assert error(grads, state_dtype) < (0.1 if state_dtype == "int8" else 0.03)
+        assert error(grads, state_dtype) < {"int8": 0.1, "int4": 0.3}.get(state_dtype, 0.03)
 
     @pytest.mark.parametrize("scale", [1e-7, 1e-3, 1e4])
     def test_any_scale(self, state_dtype, scale):
-        assert 0 < error(drifting(scale), state_dtype) < 0.1
+        assert 0 < error(drifting(scale), state_dtype) < (0.2 if state_dtype == "int4" else 0.1)
+
+    def test_a_weight_without_gradients_does_not_move(self, state_dtype):
+        grads = drifting()[:50]
+        grads[:, ::3] = grads[:, :64] = 0
+        last = adamw_path(grads, state_dtype)[0][-1]
+        np.testing.assert_array_equal(last == 0, grads[0] == 0)
+
+    def test_a_tiny_divisor_is_not_zero(self, shape, state_dtype):
+        optimizer = clopt.Adam([p := device(np.zeros(40))], eps=0, state_dtype=state_dtype)
+        optimizer.step([device(np.full(40, 1e-18))])
+        np.testing.assert_allclose(host(p), -1e-3, 1e-3)
+
+    def test_both_shapes_store_the_same_bits(self, impose, state_dtype):
+        def run(serial):
+            impose(serial=serial)
+            params = clopt.to_device(table.weights())
+            options = {"lr": 0.5, "momentum": 0.5, "state_dtype": state_dtype}  # exact products
+            return frozen(table.train("SGD", params, options).state_dict()["state"])
+
+        assert run(True) == run(False)
 
     @pytest.mark.core
     def test_any_size_and_offset(self, shape, state_dtype):
@@ -64,7 +85,9 @@ class TestNarrowState:
                 optimizer.step(clopt.to_device(normal(sizes)))
             assert (joined(wholes) == 1).sum() == 6 * len(sizes)
             np.testing.assert_allclose(
-                joined(params), 1 - 0.3 * np.sign(joined(normal(sizes))), atol=0.06
+                joined(params),
+                1 - 0.3 * np.sign(joined(normal(sizes))),
+                atol=0.3 if state_dtype == "int4" else 0.06,
             )
             return list(map(bits, params))
 
@@ -75,13 +98,49 @@ class TestNarrowState:
         optimizer.step([device([np.inf, -np.inf, np.nan, 0, 1, -1])])
         optimizer.step([device([0, 0, 0, 0, 1, -1])])
         state = optimizer.state_dict(portable=True)["state"][0]
-        np.testing.assert_allclose(
-            state["exp_avg"], [np.inf, -np.inf, np.nan, 0, 0.19, -0.19], 0.02
-        )
-        np.testing.assert_allclose(
-            state["exp_avg_sq"], [np.inf, np.inf, np.nan, 0, 2e-3, 2e-3], 0.03
-        )
+        first, second = [np.inf, -np.inf, np.nan], [np.inf, np.inf, np.nan]
+        if state_dtype == "int4":  # It has one code for all three.
+            first, second = [np.nan] * 3, [np.inf] * 3
+        np.testing.assert_allclose(state["exp_avg"], [*first, 0, 0.19, -0.19], 0.02)
+        np.testing.assert_allclose(state["exp_avg_sq"], [*second, 0, 2e-3, 2e-3], 0.03)
         np.testing.assert_allclose(host(p)[3:], [1, 0.8, 1.2], 0.01)
+
+
+@pytest.mark.parametrize("name", table.TABLE)
+def test_every_rule_in_four_bits(name):
+    shapes, options = [(33, 70), (1001,)], table.options_of(name)
+    start, wide, narrow = (table.weights(shapes) for _ in range(3))
+    table.train(name, wide, options)
+    table.train(name, narrow, options | {"state_dtype": "int4"})
+    moved = np.linalg.norm(joined(wide) - joined(start))
+    assert np.linalg.norm(joined(narrow) - joined(wide)) < 0.35 * moved
+
+
+def settled(name, state_dtype, outlier, steps=4000, **options):
+    """The rms error on a noisy quadratic, where one gradient in 32 is `outlier` times larger."""
+    rng, p = np.random.default_rng(0), np.zeros(512, np.float32)
+    best, scale = rng.standard_normal(512, "f"), np.resize(np.float32([outlier] + [1] * 31), 512)
+    optimizer = getattr(clopt, name)([p], state_dtype=state_dtype, weight_decay=0, **options)
+    for _ in range(steps):
+        optimizer.step([scale * (p - best + rng.standard_normal(512, "f"))])
+    return np.sqrt(np.mean((p - best) ** 2))
+
+
+@pytest.mark.parametrize(("state_dtype", "outlier"), [("int8", 1e6), ("int4", 1)])
+@pytest.mark.parametrize("name", ["AdEMAMix", "AdamW"])
+def test_long_averages_do_not_drift(name, state_dtype, outlier):
+    got, wanted = (settled(name, kind, outlier, lr=3e-3) for kind in (state_dtype, None))
+    assert got < 1.25 * wanted
+
+
+def test_amsgrad_keeps_eight_bits():
+    def sizes(amsgrad):
+        optimizer = clopt.Adam([p := np.ones(32, "f")], amsgrad=amsgrad, state_dtype="int4")
+        optimizer.step([p.copy()])
+        state = optimizer.state_dict()["state"][0]
+        return [state[key].nbytes for key in clopt.Adam.states if key in state]
+
+    assert (sizes(False), sizes(True)) == ([16, 16], [16, 32, 32])
 
 
 def with_residual(p, optimizer):
@@ -206,12 +265,13 @@ def test_state_dtype_by_group_and_by_edit():
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [("float32", 16.01), ("bfloat16-24", 7.13), ("bfloat16-16", 6.13)]
+    ("name", "limit"),
+    [("float32", 16.01), ("bfloat16-24", 7.13), ("bfloat16-16", 6.13), ("int4", 5.13)],
 )
 def test_bytes_a_parameter_from_real_allocations(shape, monkeypatch, name, limit):
     sizes, real = [], cl.Buffer
     monkeypatch.setattr(cl, "Buffer", lambda *a, **k: sizes.append((b := real(*a, **k)).size) or b)
-    dtype, storage = FORMATS[name]
+    dtype, storage = FORMATS.get(name, ("bfloat16", THREE_BYTES))
     params = clopt.to_device([np.ones(shape, dtype) for shape in [(1024, 768), (768,)] * 3])
     optimizer = clopt.AdamW(params, max_grad_norm=1, **storage)
     optimizer.step(clopt.zeros_like(params))

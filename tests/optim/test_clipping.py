@@ -140,6 +140,13 @@ def test_a_gradient_that_overflows_as_it_is_scaled_is_skipped():
     assert host(p).tolist() == [1, 1]
 
 
+def test_a_gradient_too_large_for_its_own_weight_is_skipped():
+    params = [device([1]), device([1], "float64")]
+    optimizer = clopt.Adam(params, max_grad_norm=1)
+    assert optimizer.step([device([1e200], "float64"), device([1], "float64")]).skipped
+    assert joined(params).tolist() == [1, 1]
+
+
 def test_the_limit_can_be_set_and_taken_away():
     optimizer, moved = clopt.SGD([p := np.zeros(1, np.float32)], 1.0), []
     for limit, grad in ((None, 8), (2, 8), (4, 8), (4, np.inf), (None, 8)):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import table
-from support import FORMATS, device, normal, run
+from support import FORMATS, THREE_BYTES, device, normal, run
 
 import clopt
 from clopt._devices import ptx
@@ -44,6 +44,7 @@ def launch_everything():
         optimizer.step([clopt.zeros_like(params[0]).T], zero_grads=True)
         clopt.AdamW(params, **storage).step(clopt.zeros_like(params))
     optimizer.ema()
+    clopt.AdEMAMix(params, **THREE_BYTES).step(clopt.zeros_like(params))
     plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
     x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
     for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):

@@ -35,7 +35,11 @@ class Adam(Optimizer):
         "decoupled_weight_decay": Hyper(False),
         "caution": LaterHyper(False),
     }
-    states = _MOMENTS | {"max_exp_avg_sq": State(moment=2)}
+    # The maximum keeps the peaks of the rounding noise, which in 4 bits would halve the steps.
+    states = _MOMENTS | {
+        "exp_avg_sq": State(moment=2, wide_if="amsgrad", least_bits=8),
+        "max_exp_avg_sq": State(moment=2, least_bits=8),
+    }
 
 
 class AdamW(Optimizer):
