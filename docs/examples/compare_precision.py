@@ -20,6 +20,7 @@ FORMS = {
     "float32-int8": ("float32", {"state_dtype": "int8"}),
     "float32-int4": ("float32", {"state_dtype": "int4"}),
     "14-byte": ("bfloat16", {}),
+    "14-byte-float16": ("float16", {}),  # with a LossScaler
     "10-byte": ("bfloat16", {"state_dtype": "bfloat16"}),
     "9-byte": ("bfloat16", {"master_bits": 24, "state_dtype": "float16"}),
     "plain-bfloat16": ("bfloat16", {"master_bits": 16, "state_dtype": "bfloat16"}),
@@ -37,8 +38,9 @@ def demo(dtype, options, seed, steps, lr):
     held_out = corpus.batch(held_out, 8192, rng)
     params = clopt.to_device({name: w.astype(dtype) for name, w in initial_weights(seed).items()})
     grads = clopt.zeros_like(params)
+    scaler = clopt.LossScaler() if dtype == "float16" else None
     optimizer = clopt.AdamW(
-        params, schedules.cosine(lr, steps), weight_decay=0.1, seed=seed, **options
+        params, schedules.cosine(lr, steps), weight_decay=0.1, scaler=scaler, seed=seed, **options
     )
     for step in range(1, steps + 1):
         # The model's kernels know only float32, so weights and gradients are converted around them.
@@ -46,7 +48,7 @@ def demo(dtype, options, seed, steps, lr):
         clopt.accumulate(model.params, params)
         windows = corpus.batch(training, 256, rng)
         logits = model.forward(windows[:, :-1])
-        clopt.cross_entropy(logits, windows[:, -1].astype(np.int32), grad=logits)
+        clopt.cross_entropy(logits, windows[:, -1].astype(np.int32), grad=logits, scaler=scaler)
         model.backward(logits)
         clopt.accumulate(grads, model.grads)
         optimizer.step(grads, zero_grads=True)
@@ -58,12 +60,14 @@ def demo(dtype, options, seed, steps, lr):
 def distilgpt2(dtype, options, seed, steps, _):
     """The held-out loss before and after."""
     import torch
-    from finetune import finetune
+    from finetune import Float32Products, finetune
 
     from clopt.torch import AdamW
 
-    kind, steps = partial(AdamW, seed=seed, gradient_release=True, **options), steps or 100
-    before, after, _ = finetune(kind, getattr(torch, dtype), steps, seed)
+    extra = {"scaler": clopt.LossScaler()} if dtype == "float16" else {"gradient_release": True}
+    kind, steps = partial(AdamW, seed=seed, **extra, **options), steps or 100
+    with Float32Products():
+        before, after, _ = finetune(kind, getattr(torch, dtype), steps, seed)
     return {0: before, steps: after}
 
 

@@ -7,10 +7,23 @@ import time
 
 import corpus
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_gpt import OPTIMIZERS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL, LENGTH = "distilbert/distilgpt2", 64
+
+
+class Float32Products(TorchDispatchMode):
+    """Multiplies 16-bit matrices in float32, and rounds the result, as 16-bit hardware does.
+
+    On a CPU without such hardware, torch's own products take minutes for a step.
+    """
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            return function(*(x.float() for x in args), **kwargs or {}).to(args[0].dtype)
+        return function(*args, **kwargs or {})
 
 
 def finetune(kind, dtype, steps, seed=0):
@@ -29,7 +42,8 @@ def finetune(kind, dtype, steps, seed=0):
 
     before, times = evaluate(), []
     for batch in training.split(2)[:steps]:
-        model(batch, labels=batch).loss.backward()
+        loss = model(batch, labels=batch).loss
+        (optimizer.scale_loss(loss) if dtype == torch.float16 else loss).backward()
         start = time.perf_counter()
         optimizer.step()
         times.append(time.perf_counter() - start)
