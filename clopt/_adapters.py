@@ -5,10 +5,13 @@ from operator import methodcaller
 from typing import Any
 
 from clopt._optim.optimizer import Optimizer, signature_of
+from clopt._optim.template import is_built_in
 
-# Programs had their own optimizers of these names before clopt did.
-_GIVE_WAY = frozenset({"ADOPT", "Muon", "Prodigy"})
-
+# Any other built-in name gives way: programs may have had their own optimizer of it first.
+_FIRST_RELEASED = frozenset(
+    {"ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LAMB"}
+    | {"LARS", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "ScheduleFreeAdamW"}
+)
 _twins: dict[tuple[type, type], type] = {}
 
 
@@ -20,12 +23,8 @@ def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
         yield from descendants(child)
 
 
-def _is_ours(thing: object) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("clopt.")
-
-
 def built_in() -> list[str]:
-    return [kind.__name__ for kind in descendants() if _is_ours(kind)]
+    return [kind.__name__ for kind in descendants() if is_built_in(kind)]
 
 
 def named(module: str, name: str) -> type[Optimizer]:
@@ -33,9 +32,9 @@ def named(module: str, name: str) -> type[Optimizer]:
     found = [kind for kind in descendants() if kind.__name__ == name]
     if not found:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    ours = [kind for kind in found if _is_ours(kind)]
+    ours = [kind for kind in found if is_built_in(kind)]
     users = [kind for kind in found if kind not in ours]
-    return ((users or ours) if name in _GIVE_WAY else (ours or users))[-1]
+    return ((ours or users) if name in _FIRST_RELEASED else (users or ours))[-1]
 
 
 def by_keyword(
@@ -84,6 +83,6 @@ def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> typ
     for name in added:
         if callable(member := getattr(kind, name)):
             methods[name] = forwarded(name)
-        elif isinstance(member, property) and _is_ours(member.fget):
+        elif isinstance(member, property) and is_built_in(member.fget):
             methods[name] = property(methodcaller("_read", name), doc=member.__doc__)
     return _twins.setdefault((kind, base), type(kind.__name__, (base,), namespace | methods))

@@ -13,7 +13,8 @@ import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
 from clopt._rules.declare import Choice, Count, HyperOrNone
-from clopt.torch._options import SWITCHES, positional_names
+from clopt.torch._keywords import positional_names
+from clopt.torch._options import SWITCHES
 
 FOLDER = Path(clopt.__file__).parent / "_typed"
 
@@ -49,12 +50,13 @@ from clopt._devices.opencl import Queue
 from clopt._scaler import LossScaler
 """
 
-CORE = """
+MODULES = sorted({getattr(clopt, name).__module__.rpartition(".")[2] for name in built_in()})
+CORE = f"""
 from typing import TypeVar, overload
 from numpy.typing import DTypeLike
 from clopt._devices.arrays import DeviceArray
 from clopt._launch.scalar import Scalar
-from clopt._optim.builtin import adam, adaptive, muon, prodigy, schedule_free, sgd, sign
+from clopt._optim.builtin import {", ".join(MODULES)}
 from clopt._tensors.tensor import AnyArray, Readable
 _Key = TypeVar("_Key")
 """

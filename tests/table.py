@@ -1,4 +1,7 @@
-"""Every optimizer with every option. A new row here buys every test of the contract."""
+"""Every optimizer with every option. With a reference, a row buys every test of the contract.
+
+The reference is torch's optimizer of that name, or else a function in papers.py.
+"""
 
 from collections import defaultdict
 

@@ -93,9 +93,8 @@ def _accept(
         entry["step"] = _step(param, entry.get("step"))
     known = {"step", RESIDUAL, LAYOUT}
     if RESIDUAL in entry:
-        if (
-            entry[RESIDUAL].dtype == BFLOAT16
-        ):  # Sharded, its bits go as a type that can be gathered.
+        # Sharded, its bits go as a type that can be gathered.
+        if entry[RESIDUAL].dtype == BFLOAT16:
             entry[RESIDUAL] = entry[RESIDUAL].view(INT16)
         _require(label, entry, RESIDUAL, layout.shape, (INT8, INT16))
         if weight and field(weight, "dtype") != layout.dtype.name:
@@ -153,11 +152,17 @@ def _step(param: Param, saved: NDArray[Any] | None) -> NDArray[Any]:
 
 def _format(label: str, name: str, moment: int | None, entry: Entry) -> Format:
     """The declared format whose planes the entry has."""
-    for format in formats.for_saved_state(moment):
-        if format.dtype == entry[name].dtype and all(
-            name + p.suffix in entry for p in format.planes
-        ):
+    candidates = formats.for_saved_state(moment)
+    suffixes = {p.suffix for each in candidates for p in each.planes if name + p.suffix in entry}
+    for format in candidates:
+        if format.dtype == entry[name].dtype and suffixes == {p.suffix for p in format.planes}:
             return format
+    if len(suffixes) > 1:
+        raise CheckpointError(
+            f"{name} of {label} has scales beside it, but is {entry[name].dtype}, and so not their "
+            "codes. Codes that were cast are lost: give torch's optimizers a "
+            "state_dict(portable=True). If you replaced them with numbers, remove the scales"
+        )
     raise CheckpointError(
         f"{name} of {label} was saved as {entry[name].dtype}, in no format that it can have"
     )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import clopt
+from clopt._ops.formats import MOMENTS
 
 Pairs = Iterator[tuple[Any, Any]]
 
@@ -66,7 +67,7 @@ def random_rounding() -> Pairs:
 
 
 def narrow_state() -> Pairs:
-    for state_dtype in ("bfloat16", "float16", "int8", "int4"):
+    for state_dtype in MOMENTS:
         weight, grad = _full(1), _full(3)
         optimizer = clopt.Adam([weight], 0.1, state_dtype=state_dtype)
         optimizer.step([grad])

@@ -95,6 +95,6 @@ def for_moment(moment: int, state_dtype: str, least_bits: int) -> Format:
 
 
 def for_saved_state(moment: int | None) -> list[Format]:
-    """Every format in which such a state may have been saved, those with more planes first."""
+    """Every format in which such a state may have been saved."""
     narrow = [pair[moment - 1] for pair in (*MOMENTS.values(), _SIXTEEN_BITS)] if moment else []
-    return sorted([*narrow, *map(plain, FLOATS)], key=lambda format: -len(format.planes))
+    return [*narrow, *map(plain, FLOATS)]

@@ -11,6 +11,11 @@ from clopt._programs.render import KERNELS
 from clopt._rules.declare import Declaration
 
 
+def is_built_in(thing: object) -> bool:
+    """Whether a class or a function is clopt's, and not a user's."""
+    return str(getattr(thing, "__module__", "")).startswith("clopt.")
+
+
 def author_of(kind: type) -> Any:
     """The class that named the template."""
     return next(base for base in kind.__mro__ if "template" in vars(base))
@@ -18,7 +23,7 @@ def author_of(kind: type) -> Any:
 
 def _folders(author: type) -> list[Path]:
     """A relative path starts beside the class's module, or else in the working folder."""
-    if author.__module__.startswith("clopt."):
+    if is_built_in(author):
         return []
     module = getattr(sys.modules.get(author.__module__), "__file__", None)
     return [Path(module).parent, Path.cwd()] if module else [Path.cwd()]

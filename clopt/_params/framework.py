@@ -35,13 +35,9 @@ class Framework:
     products = Products()
     rates: Mapping[int, FrameworkArray] = {}  # by group, those that are to be read on the device
 
-    def allocate(self, device: Device, nbytes: int) -> Buffer:
-        """Zeros, for state."""
+    def allocate(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
+        """Zeros, for arrays of state that are like this one."""
         return device.zeros(nbytes)
-
-    def allocate_for(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
-        """The same, for a framework that has to know what kind of array they are for."""
-        return self.allocate(device, nbytes)
 
     def name_of(self, index: int) -> str | None:
         """For errors and checkpoints, of a weight that came without a name."""

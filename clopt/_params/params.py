@@ -228,7 +228,7 @@ class Params:
         return param
 
     def _allocate(self, params: Iterable[Param]) -> None:
-        allocate(params, partial(self.framework.allocate_for, self.device), self.device.profile)
+        allocate(params, partial(self.framework.allocate, self.device), self.device.profile)
 
     def _carried(self, revised: Mapping[int, Param]) -> dict[int, Entry]:
         """The state of those params that will keep it in another form, in that form."""
@@ -238,7 +238,10 @@ class Params:
                 old = self.all[index]
                 before, after = old.weight.layout, new.weight.layout
                 alike = (before.shape, before.dtype) == (after.shape, after.dtype)
-                if old.frozen or (alike and set(old.wanted()) <= set(new.wanted())):
+                # Packed arrays are flat, and so look the same in any order.
+                reordered = before.order != after.order and old.is_packed(old.states)
+                fits = alike and not reordered and set(old.wanted()) <= set(new.wanted())
+                if old.frozen or fits:
                     continue
                 entry = state.read(self.device, old)
                 if entry and before.shape != after.shape:

@@ -30,7 +30,7 @@ class TinygradAdapter(Adapter):
         self._arenas: list[_Arena] = []
         self._progress: tuple[Any, Tensor] | None = None
 
-    def allocate_for(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
+    def allocate(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
         # tinygrad loads only what has the same shape, and a checkpoint may have a byte a code.
         dtype = UINT8 if like.cast_from is None else like.dtype
         tensor = Tensor.empty(nbytes // dtype.itemsize, dtype=dtype.name, device=self._device)

@@ -8,6 +8,7 @@ from tinygrad.nn import optim
 
 from clopt._adapters import by_keyword
 from clopt._optim.optimizer import Optimizer
+from clopt._optim.template import is_built_in
 
 # The only values of these that clopt's LARS has.
 _LARS = {"ns_steps": 0, "ns_coefficients": None, "nesterov": False, "classic": True, "pre_wd": True}
@@ -17,7 +18,7 @@ def translated(
     kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The device asked for, and the options. `values` came by position, after `lr`."""
-    name, built_in = kind.__name__, kind.__module__.startswith("clopt.")
+    name, built_in = kind.__name__, is_built_in(kind)
     theirs = getattr(optim, name, None) if built_in else None
     names = list(inspect.signature(theirs).parameters)[2:] if theirs else []
     options = by_keyword(name, names, values, keywords)

@@ -8,7 +8,7 @@ import typing as _typing
 
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
-from clopt.torch._optimizer import OWN_KEYWORDS as _OWN_KEYWORDS
+from clopt.torch._keywords import OWN_KEYWORDS as _OWN_KEYWORDS
 from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
 if _typing.TYPE_CHECKING:

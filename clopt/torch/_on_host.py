@@ -8,6 +8,7 @@ import torch
 from clopt._devices.choice import host_queue
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import OpenCLDevice, Queue
+from clopt._optim.adapter import StateArray
 from clopt._tensors.layout import Layout
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -45,7 +46,7 @@ class OnHost(TorchAdapter):
             self._grad_arrays[index] = last
         return last[3]
 
-    def allocate(self, device: Device, nbytes: int) -> Buffer:
+    def allocate(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
         arena = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
         assert isinstance(device, OpenCLDevice)
         direct = device.profile.uses_host_memory

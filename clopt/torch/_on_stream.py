@@ -7,6 +7,7 @@ import torch
 
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import Queue
+from clopt._optim.adapter import StateArray
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._array import TensorArray
@@ -28,7 +29,7 @@ class OnStream(TorchAdapter):
             )
         return stream
 
-    def allocate(self, device: Device, nbytes: int) -> Buffer:
+    def allocate(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
         buffer = device.zeros(nbytes)
         self._arenas[buffer] = device.array(buffer, nbytes, "uint8").tensor
         return buffer

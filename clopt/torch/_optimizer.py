@@ -8,12 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from clopt import _checks
-from clopt._adapters import by_keyword
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error
-from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, later_options, refuse_unknown
+from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
 from clopt._optim.clipping import StepResult, checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
@@ -24,10 +22,11 @@ from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._base import Base
 from clopt.torch._header import HEADER
+from clopt.torch._keywords import OWN_KEYWORDS, sorted_out
 from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
-from clopt.torch._options import kept, plain, positional_names, switches_of
+from clopt.torch._options import kept, plain
 from clopt.torch._release import Release
 from clopt.torch._saving import finished
 from clopt.torch._weights import (
@@ -38,14 +37,6 @@ from clopt.torch._weights import (
     require_filled,
     trained_among,
 )
-
-OWN_KEYWORDS = {
-    "offload": False,
-    "capturable": False,
-    "process_group": None,
-    "gradient_release": False,
-}
-_LATER = "process_group", "gradient_release"  # A user's rule may have had these names first.
 
 
 class StateDictError(CheckpointError, ValueError):
@@ -63,45 +54,20 @@ class TorchOptimizer(Base):
         offload: bool = False,
         **options: Any,
     ) -> None:
-        if "offload" in (declared := self._kind.hyperparameters):
-            raise TypeError(f"{self._kind.__name__}: clopt.torch has 'offload' already; rename it")
-        if positional:
-            names = positional_names(self._kind)
-            options = by_keyword(self._kind.__name__, names, positional, options)
-        ours = switches_of(self._kind)
-        switches = {name: options.pop(name, default) for name, default in ours.items()}
-        if switches.get("differentiable"):
-            raise ValueError("differentiable=True is not supported: autograd cannot see a step")
-        later = {name: options.pop(name) for name in _LATER if name in options.keys() - declared}
-        own = {
-            "offload": _checks.flag("offload", offload),
-            "capturable": bool(switches.get("capturable")),
-            "process_group": sharding.ranks_of(later.get("process_group")),
-            "gradient_release": _checks.flag(
-                "gradient_release", later.get("gradient_release", False)
-            ),
-        }
-        defaults = defaults_of(self._kind._declaration)
-        refuse_unknown(type(self).__name__, options, defaults | GLOBAL)
-        # torch's distributed checkpoints refuse a file that lacks any key of the live groups.
-        for name in later_options(self._kind._declaration):
-            del defaults[name]
         options |= {} if lr is DEFAULT else {"lr": lr}
-        self._settings = {name: options.pop(name, default) for name, default in GLOBAL.items()}
-        self._settings |= own
+        self._settings, defaults = sorted_out(self._kind, positional, offload, options)
         self._reset()
-        if own["gradient_release"]:
+        if self._settings["gradient_release"]:
             limits.require_possible(self, None)
         if zero := sharding.constructing_zero():
             self._zero = zero.process_group
             zero.register_state_dict_pre_hook(self._pass_header_on)
         super().__init__(
-            dotted(params).items() if isinstance(params, Mapping) else params,
-            {name: kept(value) for name, value in (defaults | switches | options).items()},
+            dotted(params).items() if isinstance(params, Mapping) else params, defaults
         )
         if self._awaits_weights():
             for group in self.param_groups:
-                for name in defaults:
+                for name in filter(group.__contains__, defaults_of(self._kind._declaration)):
                     checked_option(self._kind._declaration, name, plain(group[name], name))
         else:
             with torch.no_grad(), guard:
@@ -154,6 +120,11 @@ class TorchOptimizer(Base):
         """With `gradient_release`, backward passes inside only add to the gradients."""
         return self._release.accumulating() if self._release else nullcontext()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._release:
+            self._release.zero_grad(set_to_none)
+
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the live scale of the `scaler`, if there is one. It does not wait."""
         if (scaler := self._settings["scaler"]) is None:
@@ -182,6 +153,8 @@ class TorchOptimizer(Base):
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
+        if self._release:
+            self._release.warn_if_halfway()
         with torch.no_grad(), guard:
             adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()

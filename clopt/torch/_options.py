@@ -1,6 +1,5 @@
 """Options as torch's optimizers take and keep them."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,15 +17,6 @@ PLAIN = {float, bool, int, str, type(None)}
 def switches_of(kind: type[Optimizer]) -> dict[str, Any]:
     """A hyperparameter of a user's own comes before a switch of its name."""
     return {name: value for name, value in SWITCHES.items() if name not in kind.hyperparameters}
-
-
-def positional_names(kind: type[Optimizer]) -> list[str]:
-    """What torch's optimizer of that name takes by position, after `params` and `lr`."""
-    theirs = getattr(torch.optim, kind._declaration.name, None)
-    if theirs is None or not kind.__module__.startswith("clopt."):
-        return []
-    parameters = inspect.signature(theirs).parameters.values()
-    return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][2:]
 
 
 def native(value: Any) -> Any:

@@ -4,12 +4,13 @@ A step opens with the first gradient, and `step()` ends it. Weights have moved i
 whatever a loop does there to gradients or options comes too late, and is looked for.
 """
 
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,12 +25,30 @@ from clopt.torch._weights import all_params, is_filled, label_of, names_of
 # Each bucket costs a launch and a plan, and until then the memory of its gradients.
 _FEWEST_BUCKETS, _MOST_BYTES = 12, 64 * 2**20
 
+_RESCALED = "gradients were clipped, scaled or replaced"
+
 # By a weight's id. An optimizer that was replaced may live on, and must not step it any more.
 _owners: "weakref.WeakValueDictionary[int, Release]" = weakref.WeakValueDictionary()
 
 
 class ReleaseError(Error, RuntimeError):
     """A loop did something that comes too late. It is raised from a backward pass too."""
+
+
+class _Witness(NamedTuple):
+    """A weight that the backward pass left for `step()`. What is done to all shows on it."""
+
+    param: Tensor
+    grad: Tensor
+    versions: tuple[int, int]
+
+    def complaint(self) -> str | None:
+        param, grad, versions = self
+        if param.grad is None:
+            return "gradients were dropped"
+        if param.grad is not grad or grad._version != versions[1]:
+            return _RESCALED
+        return "weights were edited" if param._version != versions[0] else None
 
 
 @dataclass
@@ -40,8 +59,7 @@ class _Step:
     updated: set[int] = field(default_factory=set)
     bucket: list[Tensor] = field(default_factory=list)
     nbytes: int = 0
-    # The last gradient is kept back. What is done to all gradients shows on it.
-    witness: tuple[Tensor, Tensor, int] | None = None  # its weight, it, and its version
+    witnesses: list[_Witness] = field(default_factory=list)
     ending: bool = False
 
 
@@ -53,6 +71,9 @@ class Release:
         self._bucket_bytes = self._accumulating = 0
         self._step: _Step | None = None
         self._is_new = True
+        # Ids of the weights of the last step, and of those whose gradient stands for zeros.
+        self._stepped: set[int] = set()
+        self._zeroed: set[int] = set()
         weakref.finalize(self, _remove, self._hooks)
 
     def follow_weights(self, take_over: bool = False) -> None:
@@ -81,15 +102,20 @@ class Release:
         finally:
             self._accumulating -= 1
 
+    def zero_grad(self, set_to_none: bool) -> None:
+        """A kept gradient of zeros would move its weight, by momentum and decay."""
+        self._zeroed = set() if set_to_none else self._stepped
+
     def arrived(self, param: Tensor) -> None:
         """This weight's gradient is complete, so nothing else in the graph needs the weight."""
         if self._step and id(param) in self._step.reached:
+            self._step.witnesses = []
             raise ReleaseError(
                 f"{self._label(param)} got a second gradient with no step() between, and "
-                "gradient_release has already used the first. Run all backward passes but the last "
-                "inside `with optimizer.accumulating():`. If checkpointed blocks share this "
-                "weight, pass use_reentrant=False. After a pass that failed, call zero_grad() and "
-                "step()"
+                "gradient_release has already used the first. Run every backward pass that is not "
+                "to update it inside `with optimizer.accumulating():`, or delete the optimizer if "
+                "it is no longer in use. If checkpointed blocks share this weight, pass "
+                "use_reentrant=False. After a pass that failed, call zero_grad() and step()"
             )
         if self._accumulating or param.grad is None:
             return
@@ -97,7 +123,7 @@ class Release:
         if id(param) not in self._hooks:  # It has been taken out of its group.
             return
         step.reached.add(id(param))
-        step.witness = None
+        self._hear_witnesses(step)
         # Another stream's gradient is only sure to be there once the whole pass is over.
         if _stream(param) == step.stream:
             # Before this one joins it, as a user's own hook may yet want this gradient.
@@ -125,20 +151,22 @@ class Release:
                 f"{self._label(param)} is also in a later optimizer with gradient_release, which "
                 "takes its gradients; give each weight to one"
             )
-        if not (step := self._step):
-            return
-        again = [p for p in self._params if id(p) in step.updated and p.grad is not None]
-        if again:
+        if step := self._step:
+            self._require_untouched(step)
+            step.ending = True
+        updated = step.updated if step else set()
+        for param in self._params if self._zeroed else ():
+            if param.grad is None and id(param) in self._zeroed and id(param) not in updated:
+                param.grad = torch.zeros_like(param)
+
+    def _require_untouched(self, step: _Step) -> None:
+        for param in (p for p in self._params if id(p) in step.updated and p.grad is not None):
+            step.witnesses = []
             raise ReleaseError(
-                f"{self._label(again[0])} has a gradient again, after gradient_release updated it "
+                f"{self._label(param)} has a gradient again, after gradient_release updated it "
                 "in the backward pass; call zero_grad() before step()"
             )
-        witness, step.witness = step.witness, None
-        if witness and _was_edited(*witness) and not limits.trainer_only_measures(self._optimizer):
-            raise ReleaseError(
-                "gradients were clipped, scaled or replaced after the backward pass, in which "
-                "gradient_release had already used most of them; leave out one or the other"
-            )
+        self._hear_witnesses(step)
         before, step.options = step.options, self._options()
         for k, (old, new) in enumerate(zip(before, step.options, strict=False)):
             for name in (name for name in old if old[name] != new.get(name)):
@@ -146,16 +174,34 @@ class Release:
                     f"{name} of group {k} changed after the backward pass, in which "
                     "gradient_release had already used it; set it before the backward pass"
                 )
-        step.ending = True
+
+    def _hear_witnesses(self, step: _Step) -> None:
+        witnesses, step.witnesses = step.witnesses, []
+        for complaint in dict.fromkeys(filter(None, map(_Witness.complaint, witnesses))):
+            if complaint != _RESCALED or not limits.trainer_only_measures(self._optimizer):
+                raise ReleaseError(
+                    f"{complaint} after the backward pass, in which gradient_release had already "
+                    "updated most weights; leave out one or the other"
+                )
+
+    def warn_if_halfway(self) -> None:
+        if self._step and self._step.updated:
+            warnings.warn(
+                "this checkpoint is from the middle of a step: gradient_release has updated some "
+                "weights and not yet the others; save after step()",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def free(self, updated: Iterable[Tensor]) -> None:
         """It is part of the change that updates them, lest Ctrl-C leave a gradient to use twice."""
-        step = self._step or _Step([], 0)
+        step = self._step or _Step([], 0, ending=True)
         for param in updated:
             param.grad = None
             step.updated.add(id(param))
         step.bucket, step.nbytes = [], 0
         if step.ending:
+            self._stepped, self._zeroed = step.updated, set()
             self.abandon()
 
     def abandon(self) -> None:
@@ -170,6 +216,7 @@ class Release:
         return label_of(names_of(groups), list(map(id, all_params(groups))).index(id(param)))
 
 
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:
     if (owner := release()) and _owners.get(id(param)) is owner:
         owner.arrived(param)
@@ -184,13 +231,11 @@ def _stream(param: Tensor) -> int:
     return current_stream(param.device.index) if param.is_cuda else 0
 
 
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def _note(step: _Step, param: Tensor) -> None:
     """As the backward pass ends, and so after all of a user's hooks."""
-    step.witness = None if param.grad is None else (param, param.grad, param.grad._version)
-
-
-def _was_edited(param: Tensor, grad: Tensor, version: int) -> bool:
-    return param.grad is not None and (param.grad is not grad or grad._version != version)
+    if (grad := param.grad) is not None:
+        step.witnesses.append(_Witness(param, grad, (param._version, grad._version)))
 
 
 def _held(option: object) -> object:

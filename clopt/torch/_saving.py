@@ -1,7 +1,6 @@
 """From torch's own state dict, which refers to the live state, to the one that is saved."""
 
 import copy
-import inspect
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from clopt._optim.adapter import saved_rate
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
+from clopt.torch._callers import called_from
 from clopt.torch._codes import mark_codes
 from clopt.torch._header import HEADER
 from clopt.torch._options import native
@@ -37,7 +37,7 @@ def finished(
     groups[0][HEADER] = json.dumps(about | {"most_steps": most})
     # torch's distributed checkpoints refuse a file that lacks any value of this dict, and when
     # they flatten it, a dict that lacks any key of the live groups. An empty dict is no value.
-    placeholders = _for_distributed_checkpoint()
+    placeholders = called_from("torch.distributed.checkpoint.state_dict")
     for group in groups:
         for name in group.keys() & {"scaler", *adapter.switches}:
             if placeholders:
@@ -47,14 +47,6 @@ def finished(
         group.update({name: native(value) for name, value in group.items()})
         group["lr"] = saved_rate(group["lr"], about["steps"])
     return saved | {"state": state}
-
-
-def _for_distributed_checkpoint() -> bool:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
-            return True
-    return False
 
 
 def _copy_on_host(entry: Any) -> Any:

@@ -1,6 +1,5 @@
 """Training in which each rank steps only a part of the model."""
 
-import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -45,7 +44,7 @@ def constructing_zero() -> Any:
     It hands each rank some whole tensors, and tells the optimizer nothing. Left at that, every
     rank would clip by the norm of its own share.
     """
-    return caller("ZeroRedundancyOptimizer", inspect.currentframe())
+    return caller("ZeroRedundancyOptimizer")
 
 
 def _shard_groups(param: Any) -> tuple[Any, ...]:

@@ -65,7 +65,7 @@ def distilgpt2(dtype, options, seed, steps, _):
     from clopt.torch import AdamW
 
     extra = {"scaler": clopt.LossScaler()} if dtype == "float16" else {"gradient_release": True}
-    kind, steps = partial(AdamW, seed=seed, **extra, **options), steps or 100
+    kind, steps = partial(AdamW, seed=seed, **extra, **options), steps or 50
     with Float32Products():
         before, after, _ = finetune(kind, getattr(torch, dtype), steps, seed)
     return {0: before, steps: after}
@@ -80,7 +80,7 @@ parser.add_argument(
 )
 parser.add_argument("--distilgpt2", action="store_true", help="and not the demo's model")
 parser.add_argument("--seeds", type=int, default=1)
-parser.add_argument("--steps", type=int, help="default: 4000, and 100 for distilgpt2")
+parser.add_argument("--steps", type=int, help="default: 4000, and 50 for distilgpt2")
 parser.add_argument("--lr", type=float, default=1e-3, help="the demo's")
 parser.add_argument("--plot", default="precision.svg", help="for the first seed's curves")
 arguments = parser.parse_args()

@@ -223,6 +223,8 @@ def test_a_weight_that_is_needed_after_its_gradient():
         (lambda m, o: nn.utils.clip_grad_value_(m.parameters(), 1), "clipped"),
         (lambda m, o: clopt.torch.clip_grad_norm_(m.parameters(), 1), "clipped"),
         (lambda m, o: setattr(m.tokens.weight, "grad", m.tokens.weight.grad / 2), "replaced"),
+        (lambda m, o: o.zero_grad(), "dropped"),
+        (lambda m, o: [p.detach().mul_(0.9) for p in m.parameters()], "weights were edited"),
         (lambda m, o: o.param_groups[0].update(lr=0.5), "lr of group 0 changed"),
         (lambda m, o: o.param_groups[0].update(betas=(0.5, 0.5)), "betas of group 0"),
     ],
@@ -234,6 +236,51 @@ def test_what_comes_too_late(late, message):
     with pytest.raises(clopt.Error, match=message):
         optimizer.step()
     assert optimizer.steps == 0
+
+
+def test_clipping_between_passes_over_other_weights():
+    model, _optimizer = make()
+    model.never(torch.ones(2)).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    with pytest.raises(RuntimeError, match="clipped"):
+        model(0).backward()
+
+
+def test_a_checkpoint_between_the_pass_and_the_step_warns():
+    model, optimizer = make()
+    model(0).backward()
+    with pytest.warns(RuntimeWarning, match="middle of a step"):
+        optimizer.state_dict()
+
+
+def test_zeros_that_are_kept_move_a_weight_that_was_not_reached():
+    def run(release, set_to_none):
+        model, optimizer = make(release=release)
+        for step in (1, 2, 4, 3):
+            model(step).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+        return model, optimizer
+
+    assert_same(kept := run(True, False), run(False, False))
+    assert not weights(kept[0]).equal(weights(run(True, True)[0]))
+
+
+def test_a_whole_iteration_under_torch_compile():
+    def run(release):
+        model, optimizer = make(release=release)
+
+        @torch.compile(backend="eager")
+        def iteration():
+            model(0).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(2):
+            iteration()
+        return model, optimizer
+
+    assert_same(run(True), run(False))
 
 
 def test_what_needs_all_gradients(tmp_path):

@@ -18,6 +18,7 @@ from support import FORMATS, ROOT, THREE_BYTES, bits, device, frozen, host, join
 
 import clopt
 from clopt._checkpoint import file
+from clopt._ops import formats
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SHAPES = [(3, 5), (70,), (), (0,)]
@@ -77,7 +78,7 @@ def test_every_optimizer_and_format_resumes_in_a_new_process(tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("format_name", STORAGE)
 def test_version_1_files_load_for_ever(shape, format_name):
     """These were written after five steps of `make("AdamW", ...)`. Never write them again."""
     path = FIXTURES / f"v1-{format_name}.safetensors"
@@ -89,14 +90,25 @@ def test_version_1_files_load_for_ever(shape, format_name):
     }
     assert frozen(loaded) == frozen(saved)
     assert (optimizer.steps, state["clopt"]["scaler"]) == (5, {"scale": 2, "good_steps": 2})
-    assert state["clopt"]["seed"] == FORMATS[format_name][1].get("seed", 0)
+    storage = STORAGE[format_name][1]
+    assert state["clopt"]["seed"] == storage.get("seed", 0)
     # The codes must also still mean the same numbers.
     grads = [host(table.gradients(k, SHAPES)[1]) / (2 if k >= 3 else 1) for k in range(5)]
     decoded = optimizer.state_dict(portable=True)["state"][1]
     for name, beta, power in (("exp_avg", 0.9, 1), ("exp_avg_sq", 0.999, 2)):
         wanted = sum((1 - beta) * beta ** (4 - k) * g**power for k, g in enumerate(grads))
-        limit = 0.08 if "int8" in FORMATS[format_name][1].values() else 0.008
+        limit = {"int8": 0.08, "int4": 0.3}.get(storage.get("state_dtype"), 0.008)
         assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("moment", [1, 2])
+def test_no_two_formats_are_saved_alike(moment):
+    """Some state dicts have no header, so a loader has only the planes to go by."""
+    meanings = {}
+    for format in formats.for_saved_state(moment):
+        planes = format.dtype, *(plane.suffix for plane in format.planes)
+        meaning = "plain" if format.template == "stochastic" else format.template
+        assert meanings.setdefault(planes, meaning) == meaning, format.name
 
 
 def test_a_state_dict_is_a_snapshot_that_keeps_dtypes():

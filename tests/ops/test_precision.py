@@ -7,8 +7,9 @@ import table
 from support import BF16, FORMATS, THREE_BYTES, bits, device, frozen, host, joined, normal
 
 import clopt
+from clopt._ops.formats import MOMENTS
 
-NARROW = ["bfloat16", "float16", "int8", "int4"]
+NARROW = list(MOMENTS)
 RANDOM = {"master_bits": 16, "stochastic_rounding": True}
 
 
@@ -59,6 +60,13 @@ class TestNarrowState:
         grads[:, ::3] = grads[:, :64] = 0
         last = adamw_path(grads, state_dtype)[0][-1]
         np.testing.assert_array_equal(last == 0, grads[0] == 0)
+
+    def test_state_follows_a_weight_into_another_order(self, state_dtype):
+        p, grad = normal([(40, 40)] * 2)
+        (optimizer := clopt.Adam([p], state_dtype=state_dtype)).step([grad])
+        optimizer._params.set_weights({0: np.asfortranarray(p)})
+        got = optimizer.state_dict(portable=True)["state"][0]["exp_avg"]
+        assert np.linalg.norm(got - 0.1 * grad) < 0.3 * np.linalg.norm(0.1 * grad)
 
     def test_a_tiny_divisor_is_not_zero(self, shape, state_dtype):
         optimizer = clopt.Adam([p := device(np.zeros(40))], eps=0, state_dtype=state_dtype)

@@ -73,7 +73,7 @@ def test_bad_params(case):
         ({"missing_grad": "zero"}, ValueError),
         ({"master_bits": 20}, ValueError),
         ({"stochastic_rounding": True}, ValueError),
-        ({"state_dtype": "int4"}, ValueError),
+        ({"state_dtype": "int3"}, ValueError),
         ({"seed": 0.5}, TypeError),
         ({"queue": "gpu"}, TypeError),
     ],
