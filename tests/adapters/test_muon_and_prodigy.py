@@ -127,7 +127,7 @@ def test_a_frozen_matrix_takes_no_workspace_until_it_thaws():
     params, optimizer = start(clopt.torch.Muon, shapes=[(4, 4)])
     optimizer.add_param_group({"params": [large := torch.zeros(64, 64)]})
     go(params, optimizer, [0])
-    assert len(optimizer._current().core._stepper._updates._workspace.matrices) == 1
+    assert len(optimizer._current().core._stepper._updates.workspace.matrices) == 1
     go([large.requires_grad_()], optimizer, [1])
     assert large.any()
 

@@ -127,7 +127,7 @@ def test_batches_and_launches_are_bounded_and_change_no_bit(shape, monkeypatch):
         params = clopt.to_device(normal(shapes))
         (optimizer := clopt.Muon(params, 0.1)).step(normal(shapes, 1))
         (plan,) = optimizer._stepper._plans._plans.values()
-        ((_, room),) = optimizer._stepper._updates._workspace._kept.values()
+        ((_, room),) = optimizer._stepper._updates.workspace._kept.values()
         return list(map(bits, params)), room, len(plan.commands)
 
     whole, _, few = step()
@@ -151,10 +151,10 @@ def test_all_plans_and_a_load_share_one_workspace():
     params = clopt.to_device(normal([(8, 8), (9, 9)]))
     optimizer, grads = clopt.Muon(params), normal([(8, 8), (9, 9)], 1)
     optimizer.step([grads[0], None])
-    before = dict(optimizer._stepper._updates._workspace._kept)
+    before = dict(optimizer._stepper._updates.workspace._kept)
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step(grads)
-    assert optimizer._stepper._updates._workspace._kept == before
+    assert optimizer._stepper._updates.workspace._kept == before
 
 
 def test_refuses_a_matrix_beyond_one_buffer(impose):
