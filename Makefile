@@ -9,7 +9,7 @@ demo: device
 	$(BIN)/python docs/examples/train_text.py $(if $(FILE),"$(FILE)")
 
 test: device $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

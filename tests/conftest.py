@@ -16,8 +16,13 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Workers inherit the folder, and so share what they compile.
-    if "CLOPT_CACHE_DIR" not in os.environ:
+    if "CLOPT_CACHE_DIR" in os.environ:
+        return
+    if clopt.default_queue().device.platform.name == POCL:
+        # Workers share PoCL's own cache. To fill ours too makes each build half as long again.
+        os.environ["CLOPT_CACHE_DIR"] = os.devnull
+    else:
+        # Workers inherit the folder, and so share what they compile.
         folder = tempfile.TemporaryDirectory(prefix="clopt-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["CLOPT_CACHE_DIR"] = folder.name

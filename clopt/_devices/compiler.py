@@ -125,8 +125,9 @@ def _load_or_compile(queue: cl.CommandQueue, source: Source, options: list[str])
     except cl.RuntimeError as error:
         raise _explain(queue, source, options, error) from None
     _counts["builds"] += 1
-    with suppress(cl.Error):
-        disk.write(key, built.binaries[built.devices.index(device)])
+    if can_be_written(disk.folder()):  # PoCL compiles every kernel once more to give a binary.
+        with suppress(cl.Error):
+            disk.write(key, built.binaries[built.devices.index(device)])
     return built
 
 
