@@ -283,6 +283,25 @@ def test_a_whole_iteration_under_torch_compile():
     assert_same(run(True), run(False))
 
 
+def test_compiled_blocks_release_as_they_go():
+    def run(release):
+        model, optimizer = make(release=release)
+        last, there = model.blocks[-1][0].weight, []
+
+        def look(grad):
+            there.append(last.grad is not None)
+
+        model.blocks[1][0].weight.register_hook(look)
+        for k, block in enumerate(model.blocks):
+            model.blocks[k] = torch.compile(block, backend="aot_eager")
+        trained = train(model, optimizer, range(2))
+        assert there == [not release] * 2
+        return trained
+
+    torch.compiler.reset()
+    assert_same(run(True), run(False))
+
+
 def test_what_needs_all_gradients(tmp_path):
     class Stepping(clopt.SGD):
         def step(self, grads, **options):
