@@ -6,6 +6,7 @@ from functools import cache
 import pyopencl as cl
 import pytest
 from hypothesis import settings
+from support import has_cpu_driver
 
 import clopt
 from clopt._devices import arrays, opencl
@@ -31,6 +32,17 @@ def pytest_configure(config):
 def pytest_report_header():
     device = clopt.default_queue().device
     return f"device: {device.name}, {device.platform.version}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A machine may have a driver for its GPU alone."""
+    try:
+        return (yield)
+    except clopt.DeviceError as error:
+        if "offloaded state would sit on" in str(error) and not has_cpu_driver():
+            pytest.skip("offload needs a driver for the CPU")
+        raise
 
 
 @cache

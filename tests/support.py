@@ -14,6 +14,7 @@ import pytest
 
 import clopt
 from clopt._arrays import _on_host
+from clopt._devices import driver
 
 ROOT = Path(__file__).parent.parent
 _SOURCE = str(Path(clopt.__file__).parent) + os.sep
@@ -42,6 +43,10 @@ _contexts = []  # Intel's runtime voids a context that only its queues refer to.
 def queue_in_another_context():
     _contexts.append(cl.Context([clopt.default_queue().device]))
     return cl.CommandQueue(_contexts[-1])
+
+
+def has_cpu_driver():
+    return any(each.type & cl.device_type.CPU for each in driver.devices().values())
 
 
 def device(values, dtype="float32"):

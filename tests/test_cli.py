@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import python
+from support import has_cpu_driver, python
 
 import clopt
 from clopt._cli import known_answers
@@ -56,7 +56,8 @@ def test_bench(capsys, tmp_path):
         assert row["share_of_copy"] == pytest.approx(row["gb_per_s"] / report["copy_gb_per_s"])
     assert "torch fused" in (tmp_path / "chart.svg").read_text()
     assert main([*small, "--suite", "adapters", "--only", "torch adamw"]) == 0
-    assert "clopt.torch AdamW, offloaded" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert ("int8 state" in out, "offloaded" in out) == (True, has_cpu_driver())
     assert main([*small, "--only", "nonesuch"]) == 1
 
 

@@ -27,7 +27,8 @@ def built(model: Model) -> tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]:
     )
     llama = LlamaModel(config)
     if model.recomputes:
-        llama.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(llama, "activation_checkpointing_enable", None)  # its newer name
+        (enable or llama.gradient_checkpointing_enable)({"use_reentrant": False})
     return llama, lambda tokens: llama(tokens).last_hidden_state, llama.embed_tokens.weight
 
 

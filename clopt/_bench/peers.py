@@ -12,6 +12,7 @@ import torch
 
 from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step
+from clopt._devices.choice import host_queue
 from clopt._devices.profile import is_cpu
 
 Run = Callable[[], object]
@@ -41,7 +42,9 @@ def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[
     wait = waiter(device)
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    elif isinstance(workload, Step) and workload.through == "graph":
+    elif workload.through == "graph":
+        return {}
+    if workload.through == "offload" and not host_queue().device.type & cl.device_type.CPU:
         return {}
     compiles &= workload.compiled
     if isinstance(workload, Step):

@@ -30,7 +30,6 @@ _lock = threading.RLock()
 _counts: Counter[str] = Counter()
 # Bounded, because a program keeps its context alive.
 _contexts: LRU[dict[tuple[int, str, tuple[str, ...]], cl.Program]] = LRU(8)
-_binaries: dict[str, bytes] = {}
 
 # Without -w, PoCL prints a count of warnings about wide vectors.
 _OPTIONS = ("-cl-std=CL1.2", "-w")
@@ -64,15 +63,11 @@ def binary(
     """The program's bytes, for another driver. It asks for the queue only to compile."""
     options = [*_OPTIONS, *flags]
     with _lock:
-        key = _disk_key(device, source, options)
-        if key in _binaries:
-            _counts["memory_hits"] += 1
-        elif found := disk.read(key):
+        if found := disk.read(_disk_key(device, source, options)):
             _counts["disk_hits"] += 1
-            _binaries[key] = found
         else:
-            (_binaries[key],) = _load_or_compile(queue(), source, options).binaries
-        return _binaries[key]
+            (found,) = _load_or_compile(queue(), source, options).binaries
+        return found
 
 
 def kernel(built: cl.Program, name: str) -> cl.Kernel:

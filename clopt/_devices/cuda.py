@@ -49,7 +49,6 @@ class CudaStream(Device):
         self._stream = ctypes.c_void_p()
         self._handle = 0
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
-        self._programs: dict[tuple[str, tuple[str, ...]], Program] = {}
         self._done: _Event | None = None  # follows all that was submitted
         self._captured, self._failure = False, 0
 
@@ -118,11 +117,7 @@ class CudaStream(Device):
             yield
 
     def compile(self, source: Source, *flags: str) -> Program:
-        # A loss is planned again for each new number of rows, and must find its programs quickly.
-        if (key := (source.text, flags)) not in self._programs:
-            with self.compiling():
-                self._programs[key] = self._card.module(self._card.compiler.compile(source, *flags))
-        return self._programs[key]
+        return self._card.module(source, *flags)
 
     def launch(self, program: Program, name: str, groups: int, group: int) -> Launch | None:
         with self._card.aside():

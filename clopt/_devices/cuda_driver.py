@@ -9,6 +9,7 @@ from typing import Any
 from clopt._devices.device import Program
 from clopt._devices.ptx import Compiler, UnavailableError
 from clopt._errors import DeviceError
+from clopt._programs.source import Source
 
 try:
     from cuda.bindings import driver
@@ -57,7 +58,7 @@ class Card:
         self.leave = partial(_bare("cuCtxPopCurrent", c_void_p), None)
         self.launch = _bare("cuLaunchKernel", c_void_p, *[c_uint] * 7, *[c_void_p] * 3)
         self.upload = _bare("cuMemcpyHtoDAsync", c_void_p, c_void_p, c_size_t, c_void_p)
-        self._modules: dict[bytes, Program] = {}
+        self._modules: dict[tuple[str, tuple[str, ...]], Program] = {}
         with self:
             self._side = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
@@ -82,13 +83,14 @@ class Card:
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(before)
 
-    def module(self, ptx: bytes) -> Program:
-        if ptx not in self._modules:
-            status, module = cu.cuModuleLoadData(ptx + b"\0")
+    def module(self, source: Source, *flags: str) -> Program:
+        if (key := (source.text, flags)) not in self._modules:
+            with self.aside():
+                status, module = cu.cuModuleLoadData(self.compiler.compile(source, *flags) + b"\0")
             if status:
                 raise UnavailableError(f"CUDA did not load a kernel's PTX: {status.name}")
-            self._modules[ptx] = module
-        return self._modules[ptx]
+            self._modules[key] = module
+        return self._modules[key]
 
 
 card_at = cache(Card)

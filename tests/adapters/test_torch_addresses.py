@@ -106,8 +106,8 @@ def test_a_gradient_unlike_the_last(direct, name):
     assert (first.tolist(), second.tolist()) == ((moved - VALUES).tolist(), (2 * moved).tolist())
 
 
-def test_a_gradient_that_is_another_weight_is_read_before_that_moves():
-    (first, second), optimizer = steady()
+def test_a_gradient_that_is_another_weight_is_read_before_that_moves(direct):
+    (first, second), optimizer = steady(queue=direct)
     first.data += 1
     second.data += 5
     first.grad, second.grad = second.detach(), first.detach()

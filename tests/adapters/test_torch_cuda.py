@@ -278,12 +278,11 @@ def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, wor
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
     contexts, real = [], cl.Context
     monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
-    monkeypatch.setattr("clopt._devices.compiler._binaries", {})
+    monkeypatch.setattr("clopt._devices.cuda.card_at", cuda_driver.Card)  # with no modules yet
     monkeypatch.setenv("CLOPT_CACHE_DIR", str(tmp_path))
     gc.disable()
     try:
         clopt.torch.LAMB([torch.zeros(2, device="cuda")])
-        monkeypatch.setattr("clopt._devices.compiler._binaries", {})
         clopt.torch.LAMB([torch.zeros(2, device="cuda")])
         assert [context.reference_count for context in contexts] == [1]
     finally:
