@@ -3,7 +3,7 @@
 import platform
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -64,13 +64,25 @@ class Bench:
         self.about["copy_gb_per_s"] = copies[0].nbytes / fastest / 1e6
 
     def rows(self, workloads: Sequence[Workload], compiles: bool) -> Iterator[dict[str, Any]]:
+        iterations = []
         for workload in workloads:
-            if isinstance(workload, Iteration | Head):
+            if isinstance(workload, Iteration):
+                iterations += [(workload, row) for row in self._training_rows(workload, compiles)]
+            elif isinstance(workload, Head):
                 yield from self._training_rows(workload, compiles)
-                continue
-            if trials := self._trials(workload, compiles):
+            elif trials := self._trials(workload, compiles):
                 yield self._row(workload, trials.pop("clopt"), trials)
-            del trials  # The next workload needs the memory.
+                del trials  # The next workload needs the memory.
+        for iteration, row in iterations:
+            yield row | self._busy(iteration, row["peers_ms"])
+
+    def _busy(self, iteration: Iteration, peers: Iterable[str]) -> dict[str, Any]:
+        if self._torch_device is None or self._torch_device.type != "cuda":
+            return {}
+        from clopt._bench import training
+
+        times = training.busy(self._torch_device, iteration, {"clopt", *peers})
+        return {"busy_ms": times.pop("clopt"), "peers_busy_ms": times}
 
     def _training_rows(self, workload: Iteration | Head, compiles: bool) -> list[dict[str, Any]]:
         """One, or none if it cannot run here."""

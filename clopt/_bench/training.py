@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -49,7 +49,7 @@ def _repeat(run: Run, count: int) -> None:
 
 
 def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[str, float]]:
-    """With its memory, and the time for which the card is busy, which no slow host can blur."""
+    """With its peak of memory."""
     gc.collect()
     torch.cuda.set_device(device)
     torch.cuda.empty_cache()
@@ -59,15 +59,25 @@ def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[
     torch.cuda.reset_peak_memory_stats()
     _repeat(run, _IN_A_ROW)
     torch.cuda.synchronize()
+    return run, {"peak_mib": (torch.cuda.max_memory_allocated() - allocated) / 2**20}
+
+
+def busy(device: torch.device, workload: Iteration, names: Container[str]) -> dict[str, float]:
+    """For how many ms these contenders keep a card busy, which no slow host can blur.
+
+    Call it after all timing: once the profiler has run, each launch takes the host longer.
+    """
+    contenders = _contenders(device, workload)
+    return {name: _busy(_on_card(device, build)[0]) for name, build in contenders if name in names}
+
+
+def _busy(run: Run) -> float:
     cuda = torch.profiler.ProfilerActivity.CUDA
     with torch.profiler.profile(activities=[cuda], acc_events=True) as profile:
         _repeat(run, _IN_A_ROW)
         torch.cuda.synchronize()
     work = [event for event in profile.key_averages() if not event.is_user_annotation]
-    return run, {
-        "busy_ms": sum(event.self_device_time_total for event in work) / 1e3 / _IN_A_ROW,
-        "peak_mib": (torch.cuda.max_memory_allocated() - allocated) / 2**20,
-    }
+    return float(sum(event.self_device_time_total for event in work)) / 1e3 / _IN_A_ROW
 
 
 def _contenders(

@@ -47,10 +47,10 @@ class Profile:
     lanes: int = 4  # at most. On AMD each lane of a comparison takes scalar registers.
     turns: int = 2
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
-    unrolls: bool = False  # long loops, wholly. AMD's compiler then runs out of registers.
+    unrolls: bool = False  # loops at length. AMD's compiler then runs out of registers.
     serial_chunk: int = 2**14
     register_lanes: int = 8  # float32s in a CPU's vector register
-    tensor_cores: bool = False  # NVIDIA's, with bfloat16
+    tensor_cores: bool = False  # NVIDIA's, and its instructions for bfloat16
     ptx: bool = False  # CUDA's driver launches what is compiled.
 
     @property

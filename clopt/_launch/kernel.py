@@ -12,6 +12,7 @@ from clopt._programs.source import Source
 
 SLOT_BITS = 24  # A table holds each operand as (offset in bytes << SLOT_BITS) | slot.
 
+_INSTRUCTIONS = "lib/ptx.cl.j2"  # for a profile with tensor cores. Tests bring an imitation.
 _LOCAL_ARRAY = re.compile(r"\blocal (\w+) \w+\[GROUP\]")
 
 
@@ -90,6 +91,7 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
         "slots": dict(zip(kernel.operands, slots, strict=True)),
         "most_slots": max(slots),
         "slot_bits": SLOT_BITS,
+        "instructions": _INSTRUCTIONS,
         "c_types": C_TYPES,
         "stored_types": {c: dtype.itemsize for dtype, c in C_TYPES.items() if c in ctypes},
         "arguments": {argument.name for argument in kernel.arguments},

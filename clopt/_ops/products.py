@@ -20,7 +20,6 @@ from clopt._tensors.view import View
 _MOST_A_LAUNCH = 2**35
 # Rows that one work-group sums. A longer matrix is shared out, as its few tiles would fill no GPU.
 _RUN = 4096
-_INSTRUCTIONS = "matrices/ptx.cl.j2"
 
 
 class Stack(NamedTuple):
@@ -112,7 +111,6 @@ def _tile(profile: Profile, dtype: DType) -> _Tile:
 def _kernels(profile: Profile, dtype: DType) -> tuple[Kernel, Kernel, Kernel]:
     tile, stored = _tile(profile, dtype), C_TYPES[dtype]
     context = {"stored": stored, "tile": tile.side, "depth": tile.depth, "stages": tile.stages}
-    context["instructions"] = _INSTRUCTIONS
 
     def kernel(name: str, *more: Operand) -> Kernel:
         return Kernel(

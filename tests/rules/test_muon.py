@@ -45,8 +45,7 @@ def tile(request, impose, monkeypatch):
         if default.device.platform.name != POCL:
             pytest.skip("the tensor cores are imitated only on PoCL")
         emulated = Path(__file__).with_name("emulated_cores.cl.j2")
-        monkeypatch.setattr(products, "_INSTRUCTIONS", str(emulated))
-        monkeypatch.setattr(products, "_kernels", products._kernels.__wrapped__)
+        monkeypatch.setattr("clopt._launch.kernel._INSTRUCTIONS", str(emulated))
         monkeypatch.setattr(source, "_join", partial(without_unrolling, source._join))
         default = opencl.another_queue(default, replace(VENDORS["nvidia"], fp64=False))
         monkeypatch.setattr(arrays, "default_queue", lambda: default)
