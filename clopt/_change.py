@@ -42,4 +42,4 @@ class Change:
         while self._remaining:
             self._remaining[0]()
             self._remaining.popleft()
-        self._started = bool  # The caller's function may be holding tensors.
+        self._started = lambda: False  # The caller's function may be holding tensors.

@@ -1,4 +1,9 @@
-"""What clopt raises, beside ValueError and TypeError for bad arguments."""
+"""What clopt raises, beside ValueError and TypeError for bad arguments, and how it warns."""
+
+import inspect
+import warnings
+
+_PASSED_THROUGH = ("clopt", "torch", "tinygrad", "contextlib")
 
 
 class Error(Exception):
@@ -15,3 +20,11 @@ class BuildError(Error):
 
 class CheckpointError(Error):
     """Saved state is damaged, or does not fit the optimizer that loads it."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """At the user's line, however many adapters and wrappers lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _PASSED_THROUGH:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -128,6 +128,35 @@ def test_a_change_is_whole_or_not_made(impose, monkeypatch, interface, prepare):
     assert not_made in found.values()
 
 
+@pytest.mark.parametrize("interface", ["numpy", "torch"])
+def test_the_weights_come_back_from_their_average(interface):
+    (run := {"numpy": Core, "torch": Torch}[interface](ema_decay=0.5)).step()
+    before = run.everything()
+
+    def visit():
+        with run.optimizer.averaged():
+            pass
+
+    visit()
+    lines = interrupted(visit, -1)
+    for line in {*range(1, lines, 29), *range(lines - 5, lines + 1)}:
+        interrupted(visit, line)
+        assert run.everything() == before, line
+    run.step()
+
+
+def test_a_group_is_added_whole_or_not_at_all():
+    def outcome(line):
+        optimizer = clopt.SGD([np.zeros(1, np.float32)], 1.0, momentum=0.5)
+        added, ones = np.zeros(1, np.float32), np.ones(1, np.float32)
+        ran = interrupted(lambda: optimizer.add_param_group({"params": [added]}), line)
+        optimizer.step([ones] * (groups := len(optimizer.param_groups)))
+        return ran, (groups, added[0])
+
+    lines, _ = outcome(-1)
+    assert {outcome(line)[1] for line in range(lines, 0, -5)} == {(1, 0), (2, -1)}
+
+
 def test_an_edited_rate_holds_wherever_its_first_step_is_interrupted():
     optimizer, grads = clopt.SGD([p := np.zeros(1, np.float32)], 10), [np.ones(1, np.float32)]
     for line in range(1, 400):

@@ -30,10 +30,17 @@ _FEW, _MOST_ENTRIES, _MOST_TENSORS, _MOST_BYTES = 16, 1024, 2**17, 64 * 2**20
 
 class PlanCache:
     def __init__(
-        self, device: Device, addresses: Sequence[int] = (), occupied: Occupied | None = None
+        self,
+        device: Device,
+        addresses: Sequence[int] = (),
+        occupied: Occupied | None = None,
+        in_turn: int = 1,
     ) -> None:
-        """All plans may use these `addresses`. The calls' checks keep out of `occupied` memory."""
-        self._device, self._addresses = device, addresses
+        """All plans may use these `addresses`. The calls' checks keep out of `occupied` memory.
+
+        There is always room for so many calls `in_turn`.
+        """
+        self._device, self._addresses, self._few = device, addresses, _FEW + in_turn
         self._occupied = occupied or Occupied()
         self._plans: dict[Hashable, Plan] = {}
         # These two are shortcuts to a plan, and do not keep it.
@@ -73,7 +80,7 @@ class PlanCache:
                 index = {each: k for k, each in enumerate(memory)}
                 used = [*bindings.buffers, *bindings.addresses[bindings.inherited :]]
                 self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
-        if not (bindings.staged or bindings.borrowed):
+        if not (bindings.staged or bindings.viewed):
             fingerprint = Fingerprint(() if trusted else arrays, addresses=False)
             self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
         return plan, bindings
@@ -131,9 +138,10 @@ class PlanCache:
 
     def _plan(self, key: Hashable, fill: Callable[[Plan], None]) -> Plan:
         plan = planned(self._device, fill)
-        while len(self._plans) > _FEW and sum(p.nbytes for p in self._plans.values()) > _MOST_BYTES:
-            self._drop_one(self._plans)
-        self._keep(self._plans, key, plan)
+        plans = self._plans
+        while len(plans) > self._few and sum(p.nbytes for p in plans.values()) > _MOST_BYTES:
+            self._drop_one(plans)
+        self._keep(plans, key, plan)
         return plan
 
     def _remember(
@@ -148,13 +156,13 @@ class PlanCache:
 
         try:
             watchers = [weakref.ref(array, forget) for array in arrays if array is not None]
-        except TypeError:  # A total that has no gradient is not checked, and may be anything.
+        except TypeError:  # `accumulate` does not check a total that has no gradient.
             return
         self._keep(self._same, identity, (*call, watchers))
 
     def _keep(self, entries: dict[Hashable, Any], key: Any, value: object) -> None:
         """A key has about one item for each tensor."""
-        if len(entries) >= min(max(_MOST_TENSORS // len(key), _FEW), _MOST_ENTRIES):
+        if len(entries) >= min(max(_MOST_TENSORS // len(key), self._few), _MOST_ENTRIES):
             self._drop_one(entries)
         entries[key] = value
 

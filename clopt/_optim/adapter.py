@@ -113,7 +113,7 @@ class Adapter(Framework):
         """`call` runs a method of the core, with all that the framework does around one."""
         return ema.swapped(self._params, partial(call, "_swap_average"))
 
-    def update(self, grads: Any) -> None:
+    def step_bucket(self, grads: Any) -> None:
         """Part of a step, which `core.step` will end. It must not need all gradients at once."""
         with self.core._lock:
             self.core._stepper.step(grads, 1.0, zero_grads=False, ends=False)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clopt._arrays import zeros_on
-from clopt._change import Action
+from clopt._change import Action, Change
 from clopt._dtypes import DType
 from clopt._launch.plan import Plan, planned
 from clopt._launch.run import Run
@@ -42,11 +42,13 @@ def averages(params: Params) -> list[Any]:
 def swapped(params: Params, swap: Callable[[bool], object]) -> Iterator[None]:
     """`swap` leads to `swap_in` or `swap_out`, with all that its caller does around a change."""
     params.require_own_weights()  # Outside the `try`, lest a nested block undo the outer one.
+    back = Change([partial(swap, False)])
     try:
         swap(True)
         yield
+        back.make()  # Ctrl-C may fall before this can hold it.
     finally:
-        swap(False)
+        back.make()
 
 
 def swap_in(params: Params) -> None:

@@ -3,7 +3,6 @@
 import inspect
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -14,6 +13,7 @@ from clopt._change import Change
 from clopt._checkpoint import file, load, matching, save
 from clopt._devices.arrays import device_for
 from clopt._devices.driver import guard
+from clopt._errors import warn
 from clopt._optim import ema, template
 from clopt._optim.clipping import Clipping, StepResult, checked_max_norm
 from clopt._optim.step import Stepper
@@ -127,7 +127,8 @@ class Optimizer:
     def step(
         self, grads: Grads, *, grad_scale: float = 1.0, zero_grads: bool = False
     ) -> StepResult:
-        """Unscale, check, clip and update. With device arrays it does not wait for the device.
+        """Unscale, check, clip and update. With device arrays it does not wait for the device,
+        unless a schedule needs to know how many steps were skipped.
 
         `grads` is a sequence in the order of the weights, or a mapping by name. None, or an
         absent name, leaves that weight, its state and its step count alone. `grad_scale`
@@ -246,10 +247,9 @@ def _require_sense(groups: list[Group]) -> None:
         getattr(array, "dtype", None) is None or array.dtype.itemsize <= 2 for array in arrays
     )
     if not narrow and any(group.options["master_bits"] != 32 for group in groups):
-        warnings.warn(
+        warn(
             "master_bits and stochastic_rounding are for 16-bit weights, and there are none; "
             "convert the weights to bfloat16 or float16, or leave these options out",
-            stacklevel=3,
         )
 
 

@@ -1,7 +1,6 @@
 """Noticing, without a wait, that a run is skipping all its steps."""
 
-import warnings
-
+from clopt._errors import warn
 from clopt._launch.result import Result
 
 _TOO_MANY = 50  # A loss scaler needs at most 24 to come down to its least scale.
@@ -24,9 +23,8 @@ class Stall:
             self._until_next += _TOO_MANY - (in_a_row if in_a_row < _TOO_MANY else 0)
             reported, self._reported = self._reported, in_a_row >= _TOO_MANY
             if self._reported and not reported:
-                warnings.warn(
+                warn(
                     f"{in_a_row} steps in a row were skipped, because a gradient was inf or NaN, "
                     "so the weights are not moving; look for the cause in the model or the data",
                     RuntimeWarning,
-                    stacklevel=4,
                 )

@@ -40,7 +40,7 @@ class _Parts(NamedTuple):
     counts: bool = False  # on the device
 
 
-_WHOLE, _NO_RESULT = (_Parts(), _Parts(zeroes=True)), StepResult(None)
+_NO_RESULT = StepResult(None)
 
 
 class Stepper:
@@ -64,25 +64,29 @@ class Stepper:
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
         # A sum over all tensors has to be taken before any bucket can be updated.
-        if len(buckets := params.framework.buckets) <= 1 or self._updates.across:
-            runs = [self._run(grads, _WHOLE[bool(zero_grads)], grad_scale)]
-            actions = self._around(runs[0])
+        if len(params.framework.buckets) <= 1 or self._updates.across:
+            first = self._run(grads, _Parts(zeroes=bool(zero_grads)), grad_scale)
+            actions = self._around(first)
         else:
-            runs = [self._run(grads, _Parts(updates=False), grad_scale)]
-            actions = runs[0].actions()
-            for indices, before, after in buckets:
-                own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
-                runs.append(self._run(own, _Parts(False, True, zero_grads), grad_scale))
-                actions += [before, *runs[-1].actions(), after]
+            first = self._run(grads, _Parts(updates=False), grad_scale)
+            actions = first.actions() + self._in_buckets(grads, grad_scale, zero_grads)
         self._updates.numbers.update(params, 1.0 if self.clipping.active else grad_scale)
-        verdict = runs[0].result
+        verdict = first.result
         result = StepResult(verdict) if verdict else _NO_RESULT
-        count = progress.count[0] + ends, verdict if self.clipping.skips else progress.count[1]
+        tried, last_verdict = progress.count
+        count = tried + ends, verdict if self.clipping.skips else last_verdict
         actions.append(partial(setattr, progress, "count", count))
-        params.commit(actions, self._notice(grads, result), runs[0].started)
+        params.commit(actions, self._notice(grads, result), first.started)
         if verdict and not self.graphs:  # With a graph, to read any result is to wait.
             self._stall.note(verdict)
         return result
+
+    def _in_buckets(self, grads: Any, grad_scale: float, zero_grads: bool) -> list[Action]:
+        actions, parts = [], _Parts(clips=False, zeroes=bool(zero_grads))
+        for indices, before, after in self._params.framework.buckets:
+            own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
+            actions += [before, *self._run(own, parts, grad_scale).actions(), after]
+        return actions
 
     def set_max_norm(self, max_norm: float | None) -> None:
         if (max_norm is None) != (self.clipping.max_norm is None):
@@ -161,7 +165,8 @@ class Stepper:
         params = self._params
         self._updates = Updates(params, self._workspace)
         self._workspace = self._updates.workspace
-        self._plans = PlanCache(params.device, self._updates.weights.addresses, params.occupied)
+        addresses, buckets = self._updates.weights.addresses, params.framework.most_buckets
+        self._plans = PlanCache(params.device, addresses, params.occupied, buckets)
         self._version = params.version
 
     def _around(self, run: Run) -> list[Action]:

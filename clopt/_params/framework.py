@@ -29,6 +29,7 @@ class Framework:
     watches_arrays = False  # For a tensor that has changed, it passes another array.
     owns_groups = False  # Users edit the framework's, and never the core's.
     buckets: Sequence[Bucket] = ()  # Without any, all weights are updated at once.
+    most_buckets = 1  # that it hands over one by one. Each one's plan is kept.
     # Adds up the numbers in this buffer, in place and in the device's order of work, over all
     # ranks that share out the weights.
     sum_across: SumAcross | None = None

@@ -16,7 +16,7 @@ from clopt._tensors.view import View
 class Bindings:
     """Views name buffers and addresses by index, so calls with equal views can share a plan.
 
-    It keeps no array alive but those that it stages or has borrowed.
+    It keeps no array alive but those that it stages or that were made as views.
     """
 
     def __init__(self, device: Device, addresses: Sequence[int] = ()) -> None:
@@ -27,7 +27,7 @@ class Bindings:
         self.addresses, self.inherited = ArrayType("Q", addresses), len(addresses)
         self.events = EventLists()
         self.staged: list[Staging] = []
-        self.borrowed: list[object] = []
+        self.viewed: list[object] = []
         self._indices: dict[Buffer, int] = {}
         self._on_host: dict[tuple[int, int], tuple[View, Staging | None]] = {}
 
@@ -46,8 +46,8 @@ class Bindings:
         """
         layout = tensor.layout
         order = layout.order if order is None else order
-        if tensor.borrowed:
-            self.borrowed.append(tensor.array)
+        if tensor.viewed:
+            self.viewed.append(tensor.array)
         if isinstance(tensor.array, AddressedArray):  # Each takes an entry, even if it is empty.
             view = View((len(self.addresses),), 0, 0, layout, dims_of(layout, order), True)
             self.addresses.append(tensor.start)

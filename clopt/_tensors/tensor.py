@@ -29,7 +29,7 @@ class Tensor(NamedTuple):
     layout: Layout
     buffer: Buffer | None  # None for what has an address, and when empty
     start: int  # of the first element: bytes into the buffer, or the address
-    borrowed: bool = False  # The array was made here, of something else that the user passed.
+    viewed: bool = False  # The array was made here, of something else that the user passed.
 
     @property
     def on_host(self) -> bool:

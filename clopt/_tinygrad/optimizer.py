@@ -1,6 +1,7 @@
 """A clopt optimizer behind tinygrad's optimizer interface."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -101,7 +102,8 @@ class TinygradOptimizer(optim.Optimizer):
         present, grads = self._gradients()
         key = (present, tuple(grad.dtype for grad in grads))
         if key not in self._stubs:
-            self._stubs[key] = Stub(partial(self._run, *key))
+            # In a cycle, the state would outlive the optimizer until the next collection.
+            self._stubs[key] = Stub(partial(type(self)._run, weakref.proxy(self), *key))
         read = [*grads, self._rate.tensor]
         for param, after in zip(
             self.params, self._stubs[key].schedule(self.params, read), strict=True
@@ -120,7 +122,7 @@ class TinygradOptimizer(optim.Optimizer):
         internals.give_buffers(self.params, self.device)
 
     def _gradients(self) -> tuple[tuple[int, ...], list[Tensor]]:
-        """Which weights have one, and each in a buffer of its own layout. None is ever written."""
+        """Which weights have one, and each in a buffer of its own layout, to be only read."""
         self._settle_weights()
         present, grads = [], []
         for index, param in enumerate(self.params):

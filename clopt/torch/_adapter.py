@@ -19,6 +19,9 @@ from clopt.torch._options import plain
 from clopt.torch._state import VisibleState
 from clopt.torch._weights import Weights, require_filled
 
+# Of gradient release. Each looks at all weights, so without a bound a step would be quadratic.
+MOST_BUCKETS = 64
+
 
 class _Stepped(NamedTuple):
     """The weights of the last step, which are usually those of the next."""
@@ -36,6 +39,7 @@ class TorchAdapter(Weights):
         self._arenas: dict[Buffer, torch.Tensor] = {}  # the state's, and the same bytes for torch
         self.captured: set[int] = set()  # weights that a graph may step at any time
         self._stepped = _Stepped(None, [], [])
+        self.most_buckets = MOST_BUCKETS if optimizer._settings["gradient_release"] else 1
         super().__init__(optimizer, *arguments)
         self.visible = VisibleState(self._optimizer, self.state_keys(), self._arenas)
         self._header = VisibleHeader(self._optimizer)
@@ -59,7 +63,7 @@ class TorchAdapter(Weights):
     def step_some(self, params: Sequence[torch.Tensor]) -> None:
         self.follow_options(leave_rates=True)
         grads, _alive = self._found(self._gradients.of(params))
-        self.update(grads)
+        self.step_bucket(grads)
 
     def _found(self, gradients: Gradients) -> tuple[Any, object]:
         """As the core takes them, and the tensors that must live for as long."""
@@ -75,9 +79,9 @@ class TorchAdapter(Weights):
             return getattr(self.core, name)(*arguments, **options)
         finally:
             self.reclaim()
-            _touch(self._with_parts(self._trained))
+            _touch(self._with_shards(self._trained))
 
-    def _with_parts(self, indices: Iterable[int]) -> list[torch.Tensor]:
+    def _with_shards(self, indices: Iterable[int]) -> list[torch.Tensor]:
         params = [self.tensors[index] for index in indices]
         return params + self._local(params) * self._distributed
 
@@ -86,13 +90,13 @@ class TorchAdapter(Weights):
             indices = [index for index in self._trained if which[index] is not None]
             # A list may change, and would keep gradients alive. A tuple is of layouts.
             kept = which if isinstance(which, tuple) else None
-            self._stepped = _Stepped(kept, indices, self._with_parts(indices))
+            self._stepped = _Stepped(kept, indices, self._with_shards(indices))
         changed = self._stepped.indices
         _touch(self._stepped.tensors)
         if result is not None:
             self._optimizer.last_step = result
             if release := self._optimizer._release:
-                release.free(self._stepped.tensors[: len(changed)])
+                release.note_update(map(self.tensors.__getitem__, changed))
             if self._device.capturing():
                 self.captured.update(changed)
             else:

@@ -2,13 +2,14 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from clopt._errors import warn
 from clopt._optim.clipping import StepResult
 from clopt._setting import Setting
 from clopt.torch._adapter import TorchAdapter
@@ -20,6 +21,7 @@ from clopt.torch._weights import all_params
 class Base(torch.optim.Optimizer):
     _adapter: TorchAdapter | None
     _release: Release | None
+    _turn: AbstractContextManager[object]  # a lock, by which threads take turns
     #: What the last step found: `.skipped` and `.grad_norm`.
     last_step: StepResult | None
 
@@ -45,10 +47,9 @@ class Base(torch.optim.Optimizer):
             and hasattr(value, "_wrapped_by_lr_sched")
             and any(callable(group["lr"]) for group in self.param_groups)
         ):
-            warnings.warn(
+            warn(
                 "lr is a schedule, which a torch scheduler will fail on or overwrite; use one or "
                 "the other",
-                stacklevel=4,
             )
         super().__setattr__(name, value)
 
@@ -58,7 +59,8 @@ class Base(torch.optim.Optimizer):
         if "state" not in self.__dict__:  # A wrapper, such as Lightning's, then passes it on.
             raise AttributeError("state")
         if self._adapter:
-            self._adapter.state_is_read()
+            with self._turn:
+                self._adapter.state_is_read()
         return self.__dict__["state"]
 
     @state.setter

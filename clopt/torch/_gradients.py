@@ -16,7 +16,7 @@ from clopt.torch import _views as views
 
 AmongWeights: TypeAlias = Callable[[NDArray[np.uint64], NDArray[np.uint64]], NDArray[np.bool_]]
 
-_MOST_PARTS = 512
+_MOST_SUBSETS = 512
 
 
 def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ class Gradients:
         """It looks at those `among` them, or else at all."""
         self._params, self._labels = params, labels
         self._among = range(len(params)) if among is None else among
-        self._parts: LRU[Gradients] = LRU(_MOST_PARTS)
+        self._subsets: LRU[Gradients] = LRU(_MOST_SUBSETS)
         self._indices: list[int] = []  # of the weights that have one
         self._with: list[torch.Tensor] = []
         self._without: list[torch.Tensor] = []
@@ -62,7 +62,7 @@ class Gradients:
             among = [k for k, param in enumerate(self._params) if id(param) in wanted]
             return Gradients(self._params, self._labels, among)
 
-        return self._parts.get(key := tuple(map(id, some)), make)
+        return self._subsets.get(key := tuple(map(id, some)), make)
 
     def checked(self) -> dict[int, torch.Tensor]:
         return {

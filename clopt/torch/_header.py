@@ -4,8 +4,9 @@ Only groups and tensors' own state survive torch's distributed checkpoints.
 """
 
 import json
-import warnings
 from typing import Any
+
+from clopt._errors import warn
 
 HEADER = "clopt"
 
@@ -46,9 +47,8 @@ class VisibleHeader:
         about = json.loads(header)
         if about.get("lacks_scaler") or about.get("state", {}) is None:
             what = "loss scale" if about.get("lacks_scaler") else "state per optimizer"
-            warnings.warn(
+            warn(
                 f"these groups were copied while a step was under way, and lack its {what}; "
                 "read optimizer.state before copying them, or use state_dict()",
                 RuntimeWarning,
-                stacklevel=5,
             )

@@ -1,7 +1,7 @@
 """A clopt optimizer behind torch's optimizer interface."""
 
 import copy
-import warnings
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ import torch
 
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
-from clopt._errors import CheckpointError, Error
+from clopt._errors import CheckpointError, Error, warn
 from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
 from clopt._optim.clipping import StepResult, checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
@@ -70,7 +70,7 @@ class TorchOptimizer(Base):
                 for name in filter(group.__contains__, defaults_of(self._kind._declaration)):
                     checked_option(self._kind._declaration, name, plain(group[name], name))
         else:
-            with torch.no_grad(), guard:
+            with torch.no_grad(), guard, self._turn:
                 (adapter := self._current()).follow_options()
                 adapter.check_options()
         self._hook_weights()
@@ -89,7 +89,7 @@ class TorchOptimizer(Base):
         return any(each.get("capturable") for each in (self._settings, *self.param_groups))
 
     def _reset(self) -> None:
-        self._adapter = None
+        self._adapter, self._turn = None, threading.RLock()
         self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
         self._zero = self._release = None
         self.last_step = None
@@ -110,7 +110,7 @@ class TorchOptimizer(Base):
         scale = getattr(self, "grad_scale", None)
         if self._release:
             self._release.prepare_end()
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             self._current().step(1.0 if scale is None else 1 / float(scale))
         self._mind_graphs()
 
@@ -142,7 +142,7 @@ class TorchOptimizer(Base):
         param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
         if self._adapter:
             try:
-                with torch.no_grad(), guard:
+                with torch.no_grad(), guard, self._turn:
                     if not self._adapter.add_last_group():
                         self._current()
             except Exception:
@@ -155,7 +155,7 @@ class TorchOptimizer(Base):
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
         if self._release:
             self._release.warn_if_halfway()
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()
             if adapter.storage_edited():
@@ -176,7 +176,7 @@ class TorchOptimizer(Base):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         try:
-            with torch.no_grad(), guard:
+            with torch.no_grad(), guard, self._turn:
                 self._current(state=False).load_state_dict(state_dict)
         except CheckpointError as error:
             raise StateDictError(*error.args) from error.__cause__
@@ -208,7 +208,7 @@ class TorchOptimizer(Base):
         if (limit := checked_max_norm(limit)) and self._release:
             raise limits.needs_all_gradients("max_grad_norm")
         if not self._awaits_weights():
-            with torch.no_grad(), guard:
+            with torch.no_grad(), guard, self._turn:
                 self._current().set_max_norm(limit)
         for each in (self._settings, *self.param_groups):
             if "max_grad_norm" in each:
@@ -219,12 +219,12 @@ class TorchOptimizer(Base):
     @property
     def steps(self) -> int:
         """How many steps were applied."""
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             return self._current().core.steps
 
     @property
     def state_nbytes(self) -> int:
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             (adapter := self._current()).follow_options()
             return adapter.core.state_nbytes
 
@@ -245,8 +245,9 @@ class TorchOptimizer(Base):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._adapter:
-            self._adapter.require_whole()
-            self._adapter.settle_header()
+            with self._turn:
+                self._adapter.require_whole()
+                self._adapter.settle_header()
         # A queue cannot be copied, so the copy takes the default one.
         return super().__getstate__() | {"_settings": self._settings | {"queue": None}}
 
@@ -257,18 +258,18 @@ class TorchOptimizer(Base):
         self._hook_weights()
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             (adapter := self._current()).follow_options()
             return adapter.call(name, *arguments, **options)
 
     def _read(self, name: str) -> Any:
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             (adapter := self._current()).follow_options()
             return getattr(adapter.core, name)
 
     def _pass_header_on(self, zero: Any) -> None:
         """ZeRO saves its own copy of the groups, which it took as the last step returned."""
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._turn:
             zero.param_groups[0][HEADER] = self._saving_adapter().settle_header()
 
     def _saving_adapter(self) -> TorchAdapter:
@@ -326,9 +327,8 @@ class TorchOptimizer(Base):
 
 
 def _warn_of_graphs() -> None:
-    warnings.warn(
+    warn(
         "the weights, their state's format or the seed have changed since a step was captured, "
         "and that graph does not follow; capture it again",
         RuntimeWarning,
-        stacklevel=4,
     )

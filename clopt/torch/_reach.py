@@ -1,7 +1,5 @@
 """The device that reaches a tensor, for functions that have no optimizer to keep one."""
 
-import ctypes
-import mmap
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -46,14 +44,3 @@ def arrays_of(device: Device, tensors: Iterable[torch.Tensor]) -> list[Any]:
         else:
             arrays.append(AddressedArray(device, address, form.shape, form.strides, form.dtype))
     return arrays
-
-
-def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
-    """Ask Linux for them, as NumPy does. Faulting small ones in takes twice as long as a loss."""
-    if fresh.is_cpu and fresh.nbytes >= 2**25 and hasattr(mmap, "MADV_HUGEPAGE"):
-        lead = -fresh.data_ptr() % mmap.PAGESIZE
-        start, length = fresh.data_ptr() + lead, fresh.nbytes - lead - mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
-        )
-    return fresh

@@ -4,7 +4,6 @@ A step opens with the first gradient, and `step()` ends it. Weights have moved i
 whatever a loop does there to gradients or options comes too late, and is looked for.
 """
 
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,14 +15,15 @@ import torch
 from torch import Tensor
 
 from clopt._devices.driver import guard
-from clopt._errors import Error
+from clopt._errors import Error, warn
 from clopt.torch import _reach
 from clopt.torch import _release_limits as limits
+from clopt.torch._adapter import MOST_BUCKETS
 from clopt.torch._cuda import current_stream
 from clopt.torch._weights import all_params, is_filled, label_of, names_of
 
 # Each bucket costs a launch and a plan, and until then the memory of its gradients.
-_FEWEST_BUCKETS, _MOST_BYTES = 12, 64 * 2**20
+_FEWEST_BUCKETS, _USUAL_BYTES = 12, 64 * 2**20
 
 _RESCALED = "gradients were clipped, scaled or replaced"
 
@@ -92,7 +92,7 @@ class Release:
                 _owners[key] = self
         self._params = list(trained.values())
         total = sum(param.nbytes for param in self._params)
-        self._bucket_bytes = min(total // _FEWEST_BUCKETS, _MOST_BYTES)
+        self._bucket_bytes = max(min(total // _FEWEST_BUCKETS, _USUAL_BYTES), total // MOST_BUCKETS)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Release:
 
     def zero_grad(self, set_to_none: bool) -> None:
         """A kept gradient of zeros would move its weight, by momentum and decay."""
-        self._zeroed = set() if set_to_none else self._stepped
+        self._zeroed = self._stepped = set() if set_to_none else self._stepped
 
     def arrived(self, param: Tensor) -> None:
         """This weight's gradient is complete, so nothing else in the graph needs the weight."""
@@ -128,7 +128,7 @@ class Release:
         if _stream(param) == step.stream:
             # Before this one joins it, as a user's own hook may yet want this gradient.
             if step.bucket and step.nbytes >= self._bucket_bytes:
-                with torch.no_grad(), guard:
+                with torch.no_grad(), guard, self._optimizer._turn:
                     self._optimizer._current().step_some(step.bucket)
             step.bucket.append(param)
             step.nbytes += param.nbytes
@@ -136,7 +136,7 @@ class Release:
 
     def _open(self, first: Tensor) -> _Step:
         self.follow_weights()
-        with torch.no_grad(), guard:
+        with torch.no_grad(), guard, self._optimizer._turn:
             limits.require_possible(self._optimizer, self._optimizer._current())
         if self._is_new:
             limits.require_idle_trainer(self._optimizer)
@@ -155,7 +155,7 @@ class Release:
             self._require_untouched(step)
             step.ending = True
         updated = step.updated if step else set()
-        for param in self._params if self._zeroed else ():
+        for param in all_params(self._optimizer.param_groups) if self._zeroed else ():
             if param.grad is None and id(param) in self._zeroed and id(param) not in updated:
                 param.grad = torch.zeros_like(param)
 
@@ -186,15 +186,17 @@ class Release:
 
     def warn_if_halfway(self) -> None:
         if self._step and self._step.updated:
-            warnings.warn(
+            warn(
                 "this checkpoint is from the middle of a step: gradient_release has updated some "
                 "weights and not yet the others; save after step()",
                 RuntimeWarning,
-                stacklevel=3,
             )
 
-    def free(self, updated: Iterable[Tensor]) -> None:
-        """It is part of the change that updates them, lest Ctrl-C leave a gradient to use twice."""
+    def note_update(self, updated: Iterable[Tensor]) -> None:
+        """Free their gradients, and close the step if they were its last.
+
+        It is part of the change that updates them, lest Ctrl-C leave a gradient to use twice.
+        """
         step = self._step or _Step([], 0, ending=True)
         for param in updated:
             param.grad = None

@@ -1,11 +1,11 @@
 """What gradient release cannot work with."""
 
 import sys
-import warnings
 from typing import Any
 
 import torch
 
+from clopt._errors import warn
 from clopt.torch._adapter import TorchAdapter
 from clopt.torch._callers import caller
 
@@ -53,9 +53,8 @@ def require_idle_trainer(optimizer: Any) -> None:
     for name, idle in (("max_grad_norm", 0), ("gradient_accumulation_steps", 1), ("fp16", False)):
         if (getattr(arguments, name) or idle) > idle:
             raise needs_all_gradients(f"Trainer's {name}", f"pass {name}={idle} to Trainer")
-    warnings.warn(
+    warn(
         "with gradient_release, the grad_norm that Trainer logs is that of the last few gradients",
-        stacklevel=1,
     )
 
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import clopt
 import clopt.torch
+from clopt._launch import cache
 
 # ruff: noqa: F811
 
@@ -264,6 +265,37 @@ def test_zeros_that_are_kept_move_a_weight_that_was_not_reached():
 
     assert_same(kept := run(True, False), run(False, False))
     assert not weights(kept[0]).equal(weights(run(True, True)[0]))
+
+
+@pytest.mark.parametrize("case", ["frozen", "dropped"])
+def test_zeros_are_kept_just_where_an_ordinary_step_keeps_them(case):
+    def run(release):
+        model, optimizer = train(*make(release=release), [1])
+        for step in (3, 2):
+            model(step).backward()
+            optimizer.step()
+            if case == "dropped":
+                optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)
+            model.blocks[-1].requires_grad_(case != "frozen")
+        return model, optimizer
+
+    assert_same(run(True), run(False))
+
+
+def test_a_large_model_has_few_buckets_and_plans_them_once(monkeypatch):
+    monkeypatch.setattr("clopt.torch._release._USUAL_BYTES", 1)
+    monkeypatch.setattr(cache, "_MOST_TENSORS", 1)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 1)
+    plans, real = [], cache.planned
+    monkeypatch.setattr(cache, "planned", lambda *a: plans.append(a) or real(*a))
+    params = [torch.zeros(4, requires_grad=True) for _ in range(256)]
+    optimizer = clopt.torch.SGD(params, 1.0, gradient_release=True)
+    for _ in range(3):
+        sum(p.sum() for p in params).backward()
+        assert sum(p.grad is not None for p in params) == 4
+        optimizer.step()
+    assert (len(plans), torch.cat(params).unique().tolist()) == (64, [-3])
 
 
 def test_a_whole_iteration_under_torch_compile():

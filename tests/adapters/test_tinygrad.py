@@ -1,5 +1,8 @@
 """clopt.tinygrad, eagerly and under TinyJit."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import table
@@ -286,3 +289,34 @@ def test_tinygrads_checkpoint_costs_later_steps_no_wait(monkeypatch):
     assert (moves(optimizer), moves(optimizer), reads) == ([2, 0.5], [2, 0.5], [0])
     nn.state.get_state_dict(optimizer)["lr"].assign(Tensor([4.0])).realize()
     assert moves(optimizer) == [4, 1]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_clipping_with_a_limit_that_changes(jit):
+    p = Tensor([0.0, 0.0]).realize()
+    optimizer = clopt.tinygrad.SGD([p], 1.0, max_grad_norm=1)
+
+    def iteration():
+        optimizer.zero_grad()
+        (p * Tensor([3.0, 4.0])).sum().backward()
+        optimizer.step()
+
+    run = TinyJit(iteration) if jit else iteration
+    for limit in (1, 1, 1, 2, 2):
+        optimizer.max_grad_norm = limit
+        run()
+    assert p.tolist() == pytest.approx([-7 * 0.6, -7 * 0.8], 1e-5)
+    assert optimizer.last_step.grad_norm == pytest.approx(5)
+
+
+def test_state_is_freed_without_a_collection():
+    optimizer = clopt.tinygrad.AdamW([p := Tensor([1.0, 2.0])])
+    p.grad = Tensor([1.0, 1.0])
+    Tensor.realize(*optimizer.schedule_step())
+    core = weakref.ref(optimizer._core)
+    gc.disable()
+    try:
+        del optimizer
+        assert core() is None
+    finally:
+        gc.enable()

@@ -3,8 +3,12 @@
 import copy
 import io
 import multiprocessing
+import operator
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,8 +110,33 @@ def test_on_a_device_with_memory_of_its_own(impose):
     torch.testing.assert_close(optimizer.state_dict()["state"], peer.state_dict()["state"])
 
 
+class LateLink:
+    """Offload's copies, each made only once something has waited for it."""
+
+    def __init__(self, device):
+        self.down, self.up = [], []
+
+    def fetch(self, pairs):
+        self.down.append(list(pairs))
+        return SimpleNamespace(synchronize=partial(self.arrive, len(self.down)))
+
+    def arrive(self, count):
+        for pairs in self.down[:count]:
+            while pairs:
+                torch.Tensor.copy_(*pairs.pop())
+
+    def send(self, pairs):
+        self.up += pairs
+
+    def join(self):
+        while self.up:
+            mirror, tensor = self.up.pop()
+            tensor.copy_(mirror)
+
+
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}])
 def test_offloading_in_buckets_changes_nothing(monkeypatch, options):
+    monkeypatch.setattr("clopt.torch._offload._Link", LateLink)
     monkeypatch.setattr("clopt.torch._offload._LEAST_BUCKET", 1)
 
     def run(offload):
@@ -280,6 +309,24 @@ def test_schedule_free_modes(offload):
         optimizer.step()
     optimizer.train()
     torch.testing.assert_close(flat(model), training)
+
+
+def test_threads_take_turns():
+    optimizer = clopt.torch.SGD([p := torch.zeros(50000)], 1.0, ema_decay=0.5)
+    p.grad = torch.ones_like(p)
+    calls = [optimizer.step, optimizer.state_dict, optimizer.step, optimizer.ema] * 100
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(operator.call, calls))
+    assert (optimizer.steps, p.unique().item()) == (200, -200)
+
+
+def test_a_warning_names_the_users_line():
+    optimizer = clopt.torch.SGD([p := torch.zeros(1)], max_grad_norm=1)
+    p.grad = torch.tensor([torch.nan])
+    with pytest.warns(RuntimeWarning, match="in a row") as caught:
+        for _ in range(51):
+            optimizer.step()
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_what_is_refused():

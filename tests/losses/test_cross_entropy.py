@@ -1,4 +1,5 @@
 import numpy as np
+import pyopencl as cl
 import pytest
 import torch
 from support import DTYPES, bits, device, host, normal
@@ -212,3 +213,12 @@ def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         clopt.cross_entropy(logits, **{"targets": [0, 1], "grad": logits} | options(logits))
     assert bits(logits) == bits(np.ones((2, 3), np.float32))
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "mse_loss"])
+def test_no_temporary_is_the_size_of_the_input(shape, monkeypatch, loss):
+    x, target = device(np.zeros((64, 4099))), device(np.ones((64, 4099)))
+    sizes, real = [], cl.Buffer
+    monkeypatch.setattr(cl, "Buffer", lambda *a, **k: sizes.append((b := real(*a, **k)).size) or b)
+    assert float(getattr(clopt, loss)(x, target if loss == "mse_loss" else [0] * 64, grad=x)) > 0
+    assert 0 < sum(sizes) < x.nbytes / 100

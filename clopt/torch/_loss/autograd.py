@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clopt.torch import _reach as reach
 from clopt.torch import _views as views
 from clopt.torch._loss import chunks, kernels
 from clopt.torch._loss.kernels import Settings
+from clopt.torch._loss.pages import in_huge_pages
 
 
 def differentiable(
@@ -125,7 +125,7 @@ def _evaluate(
     overwrite = overwrite and wanted[0] and _can_be_written(logits, target, weight)
     grad = None
     if wanted[0]:
-        grad = logits.detach() if overwrite else reach.in_huge_pages(torch.empty_like(logits))
+        grad = logits.detach() if overwrite else in_huge_pages(torch.empty_like(logits))
     loss = settings.empty_loss(logits)
     others = {"targets": target, "weight": weight, "upstream": upstream, "grad": grad}
     kernels.cross_entropy(settings.options(), logits, loss=loss, **others)

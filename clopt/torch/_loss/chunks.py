@@ -11,6 +11,7 @@ from clopt._losses.cross_entropy import Options
 from clopt.torch import _reach as reach
 from clopt.torch._loss import kernels
 from clopt.torch._loss.kernels import Settings
+from clopt.torch._loss.pages import in_huge_pages
 
 
 class Tuning(NamedTuple):
@@ -111,7 +112,7 @@ class _Layer:
     def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The first chunk fills it, if there is one."""
         make = self._weight.new_empty if self._rows else self._weight.new_zeros
-        return reach.in_huge_pages(make(shape, dtype=dtype))
+        return in_huge_pages(make(shape, dtype=dtype))
 
     def chunks(self) -> list[slice]:
         starts = range(0, self._rows, self._height)

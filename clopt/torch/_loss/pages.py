@@ -1,0 +1,17 @@
+"""Large temporaries on the host."""
+
+import ctypes
+import mmap
+
+import torch
+
+
+def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Ask Linux for them, as NumPy does. Faulting small ones in takes twice as long as a loss."""
+    if fresh.is_cpu and fresh.nbytes >= 2**25 and hasattr(mmap, "MADV_HUGEPAGE"):
+        lead = -fresh.data_ptr() % mmap.PAGESIZE
+        start, length = fresh.data_ptr() + lead, fresh.nbytes - lead - mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
+    return fresh
