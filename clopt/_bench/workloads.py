@@ -154,6 +154,8 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
         "scale": [
             Step("AdamW, ten times the model", model * 10),
             Step("AdamW, 20 times the small tensors", small * 20),
+            Step("clopt.torch, ten times the model", model * 10, through="torch"),
+            Step("clopt.torch, 20 times the small ones", small * 20, through="torch"),
         ],
         "adapters": [
             Step("clopt.torch AdamW", model, through="torch"),
