@@ -46,6 +46,11 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*(_counts[field] for field in CacheInfo._fields))
 
 
+def count_memory_hit() -> None:
+    """For a driver that keeps its own programs."""
+    _counts["memory_hits"] += 1
+
+
 def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
     with _lock:
         programs = _contexts.get(queue.context, dict)

@@ -6,6 +6,7 @@ from ctypes import CFUNCTYPE, c_int, c_size_t, c_uint, c_void_p
 from functools import cache, partial
 from typing import Any
 
+from clopt._devices.compiler import count_memory_hit
 from clopt._devices.device import Program
 from clopt._devices.ptx import Compiler, UnavailableError
 from clopt._errors import DeviceError
@@ -84,7 +85,9 @@ class Card:
                 cu.cuThreadExchangeStreamCaptureMode(before)
 
     def module(self, source: Source, *flags: str) -> Program:
-        if (key := (source.text, flags)) not in self._modules:
+        if (key := (source.text, flags)) in self._modules:
+            count_memory_hit()
+        else:
             with self.aside():
                 status, module = cu.cuModuleLoadData(self.compiler.compile(source, *flags) + b"\0")
             if status:
