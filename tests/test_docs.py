@@ -33,7 +33,8 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', '.')}$", target.read_text(), re.I | re.M)
+            headings = re.findall(r"^#+ (.+)$", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_the_reference_names_everything_public():
