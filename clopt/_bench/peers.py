@@ -87,7 +87,9 @@ def _params(device: torch.device, step: Step) -> list[torch.Tensor]:
 
 
 def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[str, Run]]:
-    if step.options == SEVEN_BYTES and device.type == "cuda" and find_spec("flashoptim"):
+    # FlashOptim is bound by the host, so only a step through torch is its like.
+    alike = step.options == SEVEN_BYTES and step.through
+    if alike and device.type == "cuda" and find_spec("flashoptim"):
         from flashoptim import FlashAdamW
 
         yield "FlashOptim", FlashAdamW(_params(device, step)).step
