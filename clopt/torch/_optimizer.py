@@ -232,12 +232,13 @@ class TorchOptimizer(Base):
         """A copy of each weight's running average, in the order of the weights."""
         if all(group["ema_decay"] is None for group in self.param_groups):
             raise ValueError("there is no average of the weights; pass ema_decay to the optimizer")
-        return [
-            self.state.get(p, {})
-            .get("ema", p.detach())
-            .to(p.device, torch.promote_types(p.dtype, torch.float32), copy=True)
-            for p in all_params(self.param_groups)
-        ]
+        with self._turn:
+            return [
+                self.state.get(p, {})
+                .get("ema", p.detach())
+                .to(p.device, torch.promote_types(p.dtype, torch.float32), copy=True)
+                for p in all_params(self.param_groups)
+            ]
 
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the weights hold their running average. On leaving they get every bit back."""

@@ -320,6 +320,16 @@ def test_threads_take_turns():
     assert (optimizer.steps, p.unique().item()) == (200, -200)
 
 
+def test_the_average_is_copied_between_steps():
+    params = [torch.zeros(2000) for _ in range(50)]
+    optimizer = clopt.torch.SGD(params, 1.0, ema_decay=0.5)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    with ThreadPoolExecutor(4) as pool:
+        copies = list(pool.map(operator.call, [optimizer.step, optimizer.ema] * 200))[1::2]
+    assert {len(torch.cat(copy).unique()) for copy in copies} == {1}
+
+
 def test_a_warning_names_the_users_line():
     optimizer = clopt.torch.SGD([p := torch.zeros(1)], max_grad_norm=1)
     p.grad = torch.tensor([torch.nan])
