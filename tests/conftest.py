@@ -6,7 +6,7 @@ from functools import cache
 import pyopencl as cl
 import pytest
 from hypothesis import settings
-from support import has_cpu_driver
+from support import can_offload
 
 import clopt
 from clopt._devices import arrays, opencl
@@ -40,7 +40,7 @@ def pytest_runtest_call():
     try:
         return (yield)
     except clopt.DeviceError as error:
-        if "offloaded state would sit on" in str(error) and not has_cpu_driver():
+        if "offloaded state would sit on" in str(error) and not can_offload():
             pytest.skip("offload needs a driver for the CPU")
         raise
 

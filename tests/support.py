@@ -45,8 +45,23 @@ def queue_in_another_context():
     return cl.CommandQueue(_contexts[-1])
 
 
-def has_cpu_driver():
-    return any(each.type & cl.device_type.CPU for each in driver.devices().values())
+def can_offload():
+    """It takes a CPU's driver, or a device that was named."""
+    has_cpu = any(each.type & cl.device_type.CPU for each in driver.devices().values())
+    return has_cpu or bool(os.environ.get("PYOPENCL_CTX"))
+
+
+def counted(monkeypatch, owner, name):
+    real, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(a), real(*a, **k))[1])
+    return calls
+
+
+def buffer_sizes(monkeypatch):
+    """Of those that are made from now on."""
+    sizes, real = [], cl.Buffer
+    monkeypatch.setattr(cl, "Buffer", lambda *a, **k: sizes.append((b := real(*a, **k)).size) or b)
+    return sizes
 
 
 def device(values, dtype="float32"):

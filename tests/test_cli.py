@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import has_cpu_driver, python
+from support import can_offload, python
 
 import clopt
 from clopt._cli import known_answers
@@ -57,7 +57,8 @@ def test_bench(capsys, tmp_path):
     assert "torch fused" in (tmp_path / "chart.svg").read_text()
     assert main([*small, "--suite", "adapters", "--only", "torch adamw"]) == 0
     out = capsys.readouterr().out
-    assert ("int8 state" in out, "offloaded" in out) == (True, has_cpu_driver())
+    assert "int8 state" in out
+    assert ("clopt.torch AdamW, offloaded" in out) == can_offload()
     assert main([*small, "--only", "nonesuch"]) == 1
 
 

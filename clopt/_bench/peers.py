@@ -12,8 +12,9 @@ import torch
 
 from clopt._bench.ours import Trial, traffic
 from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step
-from clopt._devices.choice import host_queue
+from clopt._devices.choice import cpu_queue
 from clopt._devices.profile import is_cpu
+from clopt._errors import DeviceError
 
 Run = Callable[[], object]
 
@@ -44,8 +45,11 @@ def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[
         torch.cuda.empty_cache()
     elif workload.through == "graph":
         return {}
-    if workload.through == "offload" and not host_queue().device.type & cl.device_type.CPU:
-        return {}
+    if workload.through == "offload":
+        try:
+            cpu_queue()
+        except DeviceError:
+            return {}
     compiles &= workload.compiled
     if isinstance(workload, Step):
         runs = _steps(device, workload, compiles)

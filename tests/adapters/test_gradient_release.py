@@ -7,7 +7,7 @@ import itertools
 import pytest
 import torch
 from streams import stream  # noqa: F401
-from support import THREE_BYTES, interrupted, own_rule
+from support import THREE_BYTES, counted, interrupted, own_rule
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -287,8 +287,7 @@ def test_a_large_model_has_few_buckets_and_plans_them_once(monkeypatch):
     monkeypatch.setattr("clopt.torch._release._USUAL_BYTES", 1)
     monkeypatch.setattr(cache, "_MOST_TENSORS", 1)
     monkeypatch.setattr(cache, "_MOST_BYTES", 1)
-    plans, real = [], cache.planned
-    monkeypatch.setattr(cache, "planned", lambda *a: plans.append(a) or real(*a))
+    plans = counted(monkeypatch, cache, "planned")
     params = [torch.zeros(4, requires_grad=True) for _ in range(256)]
     optimizer = clopt.torch.SGD(params, 1.0, gradient_release=True)
     for _ in range(3):

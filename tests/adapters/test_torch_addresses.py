@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 import torch
-from support import python
+from support import counted, python
 from torch.testing._internal.two_tensor import TwoTensor
 
 import clopt
@@ -37,12 +37,6 @@ def steady(**options):
             param.grad = torch.zeros(2, 2)
         optimizer.step()
     return params, optimizer
-
-
-def counted(monkeypatch, owner, name):
-    real, calls = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(a), real(*a, **k))[1])
-    return calls
 
 
 @pytest.mark.core

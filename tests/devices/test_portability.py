@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 import table
-from support import FORMATS, device, host, joined, normal
+from support import FORMATS, buffer_sizes, device, host, joined, normal
 
 import clopt
 from clopt._cli import check, known_answers
@@ -50,8 +50,8 @@ def test_tensors_larger_than_the_largest_buffer(impose, monkeypatch, format_name
         decoded = optimizer.state_dict(portable=True)["state"][0]["exp_avg"]
         return joined([*params, *optimizer.ema(), logits, decoded])
 
-    wanted, sizes, real = trained(), [], cl.Buffer
-    monkeypatch.setattr(cl, "Buffer", lambda *a: sizes.append(a[2]) or real(*a))
+    wanted = trained()
+    sizes = buffer_sizes(monkeypatch)
     np.testing.assert_array_equal(trained(max_buffer=2**18), wanted)
     assert 2**17 <= max(sizes) <= 2**18
 

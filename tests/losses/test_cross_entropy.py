@@ -1,8 +1,7 @@
 import numpy as np
-import pyopencl as cl
 import pytest
 import torch
-from support import DTYPES, bits, device, host, normal
+from support import DTYPES, bits, buffer_sizes, device, host, normal
 
 import clopt
 from clopt._devices.profile import CPU, VENDORS
@@ -218,7 +217,6 @@ def test_bad_input(options, message):
 @pytest.mark.parametrize("loss", ["cross_entropy", "mse_loss"])
 def test_no_temporary_is_the_size_of_the_input(shape, monkeypatch, loss):
     x, target = device(np.zeros((64, 4099))), device(np.ones((64, 4099)))
-    sizes, real = [], cl.Buffer
-    monkeypatch.setattr(cl, "Buffer", lambda *a, **k: sizes.append((b := real(*a, **k)).size) or b)
+    sizes = buffer_sizes(monkeypatch)
     assert float(getattr(clopt, loss)(x, target if loss == "mse_loss" else [0] * 64, grad=x)) > 0
     assert 0 < sum(sizes) < x.nbytes / 100

@@ -1,10 +1,20 @@
 """16-bit weights and narrow state."""
 
 import numpy as np
-import pyopencl as cl
 import pytest
 import table
-from support import BF16, FORMATS, THREE_BYTES, bits, device, frozen, host, joined, normal
+from support import (
+    BF16,
+    FORMATS,
+    THREE_BYTES,
+    bits,
+    buffer_sizes,
+    device,
+    frozen,
+    host,
+    joined,
+    normal,
+)
 
 import clopt
 from clopt._ops.formats import MOMENTS
@@ -277,8 +287,7 @@ def test_state_dtype_by_group_and_by_edit():
     [("float32", 16.01), ("bfloat16-24", 7.13), ("bfloat16-16", 6.13), ("int4", 5.13)],
 )
 def test_bytes_a_parameter_from_real_allocations(shape, monkeypatch, name, limit):
-    sizes, real = [], cl.Buffer
-    monkeypatch.setattr(cl, "Buffer", lambda *a, **k: sizes.append((b := real(*a, **k)).size) or b)
+    sizes = buffer_sizes(monkeypatch)
     dtype, storage = FORMATS.get(name, ("bfloat16", THREE_BYTES))
     params = clopt.to_device([np.ones(shape, dtype) for shape in [(1024, 768), (768,)] * 3])
     optimizer = clopt.AdamW(params, max_grad_norm=1, **storage)
