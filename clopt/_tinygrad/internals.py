@@ -28,6 +28,10 @@ from clopt._errors import Error
 
 Handle = Any  # tinygrad's ctypes pointer to a cl_mem
 
+# For each result of a kernel, tinygrad's scheduler lists all of that kernel's arguments. Beyond so
+# many, a stub has one result and fences stand for the rest, at the price of a slower replay.
+_MOST_RESULTS, _FENCED_AT_ONCE = 512, 64
+
 _PREFIX = "clopt_step_"
 _numbers = itertools.count()
 _stubs: weakref.WeakValueDictionary[str, "Stub"] = weakref.WeakValueDictionary()
@@ -118,7 +122,14 @@ class Stub:
 
     def schedule(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
         """The written tensors as they are after the call."""
+        if len(written) <= _MOST_RESULTS:
+            return self._call(written, read)
+        # Whatever reads the old values comes before one fence, and the new ones after the other.
+        others = _fenced(written[1:], after=read[0])
+        first, *_ = self._call([written[0], *others], read)
+        return [first, *_fenced(others, after=first)]
 
+    def _call(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> list[Tensor]:
         def kernel(*placeholders: UOp) -> Any:
             # Never compiled. tinygrad passes only the buffers that a kernel mentions.
             firsts = [placeholder.flatten()[0] for placeholder in placeholders]
@@ -131,6 +142,15 @@ class Stub:
             return UOp.sink(*stores, arg=KernelInfo(name=self._name, opts_to_apply=()))
 
         return Tensor.custom_kernel(*written, *read, fxn=kernel, grad_fxn=_refuse)[: len(written)]
+
+
+_fence = Stub(lambda handles: None)
+
+
+def _fenced(tensors: Sequence[Tensor], after: Tensor) -> list[Tensor]:
+    """The same memory, as if kernels had written it that read `after`."""
+    batches = (tensors[k : k + _FENCED_AT_ONCE] for k in range(0, len(tensors), _FENCED_AT_ONCE))
+    return [tensor for batch in batches for tensor in _fence._call(batch, [after])]
 
 
 def _refuse(*_: object, **__: object) -> None:

@@ -8,10 +8,11 @@ import pytest
 import table
 from support import joined, normal
 from tinygrad import Context, Tensor, TinyJit, dtypes, nn
+from tinygrad.uop.ops import Ops, UOp
 
 import clopt
 import clopt.tinygrad
-from clopt._tinygrad import drivers
+from clopt._tinygrad import drivers, internals
 from clopt._tinygrad.rate import RateTensor
 
 
@@ -68,6 +69,63 @@ def test_follows_tinygrad_with_batch_norm_and_a_scheduler(jit, together):
     wanted, _ = train(lambda p: nn.optim.AdamW(p, 0.05), jit, schedule, True)
     np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5)
     assert optimizer.steps == 6
+
+
+@pytest.fixture
+def fences(monkeypatch):
+    """Makes a few weights count as many."""
+    monkeypatch.setattr(internals, "_MOST_RESULTS", 2)
+    monkeypatch.setattr(internals, "_FENCED_AT_ONCE", 2)
+
+
+def test_many_weights_train_as_few_do(request):
+    def trained():
+        return train(lambda p: clopt.tinygrad.AdamW(p, 0.05), jit=True, together=True)[0]
+
+    wanted = trained()
+    request.getfixturevalue("fences")
+    np.testing.assert_array_equal(trained(), wanted)
+
+
+def test_many_weights_are_read_before_and_after_the_step_as_written(fences):
+    def zero_after(kernels):
+        x = Tensor([-float(kernels)])
+        for _ in range(kernels):  # Unless it is made to wait, the step is ready sooner.
+            x = (x + 1).contiguous()
+        return x
+
+    params = [Tensor([10.0 * k]).realize() for k in range(6)]
+    optimizer = clopt.tinygrad.SGD(params, 1)
+    for param in params:
+        param.grad = Tensor([1.0]).realize()
+    before = [param + zero_after(k) for k, param in enumerate(params)]
+    optimizer.schedule_step()
+    after = [param * 2 for param in params]
+    Tensor.realize(*after, *before, *params)
+    assert [t.item() for t in before] == [10 * k for k in range(6)]
+    assert [t.item() for t in after] == [20 * k - 2 for k in range(6)]
+
+
+def test_many_weights_that_are_read_one_by_one_take_one_step(fences):
+    optimizer = clopt.tinygrad.SGD(params := [Tensor([float(k)]) for k in range(6)], 1)
+    for param in params:
+        param.grad = Tensor([1.0])
+    optimizer.schedule_step()
+    assert [param.item() for param in params[::-1]] == [4, 3, 2, 1, 0, -1]
+    assert optimizer.steps == 1
+
+
+def test_the_schedulers_work_is_linear_in_the_weights(fences):
+    def work(count):
+        """tinygrad goes through a kernel's arguments once for each of its results."""
+        params = [Tensor([float(k)]) for k in range(count)]
+        optimizer = clopt.tinygrad.SGD(params)
+        for param in params:
+            param.grad = Tensor([1.0])
+        graph = UOp.sink(*(t.uop for t in optimizer.schedule_step())).toposort()
+        return sum(len(u.src[1].src) for u in graph if u.op is Ops.AFTER)
+
+    assert 0 < work(40) < 2.2 * work(20)
 
 
 def test_in_a_group_under_the_jit():
