@@ -34,6 +34,9 @@ HOST = Tuning(2**27, 16, 1)
 # cuBLAS takes six times as long for 50257 classes as for 50256.
 CARD = Tuning(2**29, 128, 64)
 
+# Whether a card adds a product to a wider total. To compare versions takes as long as a launch.
+_WIDENS = torch.__version__ >= "2.8"
+
 
 def evaluate(
     inputs: Sequence[Tensor],
@@ -149,7 +152,7 @@ def _product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     beta = 0 if first else 1
     if total.dtype == a.dtype:
         torch.addmm(total, a, b, beta=beta, out=total)
-    elif total.is_cuda and torch.__version__ >= "2.8":
+    elif total.is_cuda and _WIDENS:
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     else:
         narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
