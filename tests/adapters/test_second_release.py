@@ -1,0 +1,85 @@
+"""What commit cde6b84 saved loads for ever, and goes on as it did there."""
+
+import pickle
+
+import numpy as np
+import pytest
+import released
+import safetensors.numpy
+import second_release as runs
+import torch
+from support import joined
+from tinygrad import Context, Tensor, nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
+
+import clopt
+from clopt._tinygrad import drivers
+
+pytestmark = pytest.mark.parametrize("name", runs.RUNS)
+
+
+def upgraded(name):
+    """The keywords that docs/changelog.md asks for, and a seed that the load must replace."""
+    return {"seed": 99}
+
+
+def assert_near(name, got, wanted):
+    """Random rounding may differ between devices, and Muon's products may be in bfloat16."""
+    tolerance = {"int4": 0.08, "muon": 2e-3}.get(name, 1e-5)
+    np.testing.assert_allclose(joined(got), joined(wanted), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("way", ["file", "dict"])
+def test_the_core(name, way):
+    saved = pickle.loads((runs.FIXTURES / f"{name}-core.pickle").read_bytes())
+    params, optimizer = runs.core_run(name, saved["weights"], **upgraded(name))
+    if way == "file":
+        optimizer.load(runs.FIXTURES / f"{name}.safetensors")
+    else:
+        optimizer.load_state_dict(saved["optimizer"])
+    stored = {
+        f"state.{index}.{key}": array.tobytes()
+        for index, entry in optimizer.state_dict()["state"].items()
+        for key, array in entry.items()
+    }
+    file = safetensors.numpy.load_file(runs.FIXTURES / f"{name}.safetensors")
+    assert stored == {key: array.tobytes() for key, array in file.items()}
+    runs.core_steps(optimizer, range(5, 8))
+    assert_near(name, params, saved["later"])
+    assert (optimizer.steps, optimizer.state_dict()["clopt"]["seed"]) == (8, 7)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("way", ["dict", "distributed", "distributed, after training"])
+def test_torch(name, way):
+    saved = torch.load(runs.FIXTURES / f"{name}.pt")
+    model, optimizer = runs.torch_run(name, **upgraded(name))
+    runs.torch_steps(model, optimizer, range(2 if "training" in way else 0))
+    if way == "dict":
+        optimizer.load_state_dict(saved["optimizer"])
+    else:
+        target, _ = released.distributed_state(model, optimizer, flat=False)
+        checkpoint.load(target, checkpoint_id=runs.FIXTURES / f"{name}-distributed")
+        set_optimizer_state_dict(model, optimizer, target["optimizer"])
+    model.load_state_dict(saved["model"])
+    state = optimizer.state_dict(portable=True)["state"]
+    torch.testing.assert_close(state, saved["portable"]["state"], rtol=1e-6, atol=0)
+    runs.torch_steps(model, optimizer, range(5, 8))
+    assert_near(name, *([p.detach().float().numpy() for p in ps] for ps in (model, saved["later"])))
+    assert optimizer.steps == 8
+
+
+def test_tinygrad(name):
+    saved = safetensors.numpy.load_file(runs.FIXTURES / f"{name}-tinygrad.safetensors")
+    later = [saved.pop(f"later.{k}") for k in range(len(runs.SHAPES))]
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        optimizer = runs.tinygrad_run(name, **upgraded(name))
+        own = nn.state.get_state_dict(optimizer)
+        assert own.keys() == saved.keys()
+        tensors = {key: Tensor(saved[key]).cast(own[key].dtype) for key in own}
+        nn.state.load_state_dict(optimizer, tensors, verbose=False)
+        runs.tinygrad_steps(optimizer, range(5, 8))
+        assert_near(name, [p.float().numpy() for p in optimizer.params], later)
+        assert optimizer.steps == 8
