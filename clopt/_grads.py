@@ -44,7 +44,7 @@ def grad_norm(tensors: Arrays, ord: float = 2) -> Scalar:
 
     It repeats to the bit on one device, and is right when squares would overflow or vanish.
     """
-    return Scalar(_norm(tensors, ord, None), norm_in)
+    return Scalar(_norm(tensors, ord, None).read, norm_in)
 
 
 def clip_grad_norm(tensors: Arrays, max_norm: float, ord: float = 2) -> Scalar:
@@ -53,7 +53,8 @@ def clip_grad_norm(tensors: Arrays, max_norm: float, ord: float = 2) -> Scalar:
     A norm that is not finite leaves them as they are. An optimizer's `max_grad_norm` does the
     same without rewriting the gradients.
     """
-    return Scalar(_norm(tensors, ord, _limit(max_norm)), norm_in)
+    max_norm = _checks.number("max_norm", max_norm, _checks.LIMIT)
+    return Scalar(_norm(tensors, ord, max_norm).read, norm_in)
 
 
 def clip_on(
@@ -67,15 +68,11 @@ def clip_on(
 
     If the tensors came by address, those are on the device, and valid only during that call.
     """
-    result = _norm(tensors, ord, _limit(max_norm), device)
+    result = _norm(tensors, ord, _checks.number("max_norm", max_norm, "[0, inf]"), device)
     if not isinstance(tensors, Addresses):
         return take(np.array([result.read()["norm"], result.read()["unit"]]))
     fields: Any = result.dtype.fields
     return take(device.array(result.buffer, 2, *fields["norm"]))
-
-
-def _limit(max_norm: float) -> float:
-    return _checks.number("max_norm", max_norm, _checks.LIMIT)
 
 
 def clip_grad_value(tensors: Arrays, limit: float) -> None:
@@ -163,7 +160,7 @@ def _norm(
         if clips:
             maps.add_in_place(plan, "clip_norm", grads, verdict=(verdict, widest))
 
-    arguments = {"grad_scale": 1.0, "max_norm": max_norm or math.inf}
+    arguments = {"grad_scale": 1.0, "max_norm": max_norm if clips else math.inf}
     result = _over(tensors, (kind, clips), fill, arguments, writes=clips, reads=True, on=device)
     assert result is not None
     return result

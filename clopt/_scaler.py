@@ -11,6 +11,7 @@ from clopt._devices.arrays import DeviceArray, EventLists, device_for, reaches
 from clopt._devices.device import Buffer, Device, raw
 from clopt._devices.driver import guard
 from clopt._dtypes import FLOAT32
+from clopt._errors import Error
 from clopt._tensors.bindings import Bindings
 
 # `Scaler` of kernels/grads/verdict.cl.j2.
@@ -31,6 +32,8 @@ class LossScaler:
     inf or NaN gradient multiplies the scale by `backoff_factor`; `growth_interval` finite steps
     in a row multiply it by `growth_factor`. It stays within `min_scale` and `max_scale`.
     """
+
+    _is_recording: Callable[[], bool] = bool  # An adapter says when calls are being recorded.
 
     def __init__(
         self,
@@ -63,6 +66,11 @@ class LossScaler:
     @property
     def scale(self) -> float:
         """The scale that the next step expects. Reading it waits for the last one."""
+        if self._is_recording() or (self._placed and self._placed.bindings.device.capturing()):
+            raise Error(
+                "TinyJit or a CUDA graph would keep this scale for ever, while the step goes on "
+                "changing it; multiply the loss with optimizer.scale_loss(loss)"
+            )
         return float(self._read()["scale"])
 
     @property

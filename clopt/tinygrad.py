@@ -10,6 +10,7 @@ from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt._tinygrad import drivers as _drivers
 from clopt._tinygrad.optimizer import TinygradOptimizer as _TinygradOptimizer
+from clopt._tinygrad.spellings import own_defaults as _own_defaults
 
 if _typing.TYPE_CHECKING:
     from clopt._typed.tinygrad import *  # noqa: F403
@@ -23,7 +24,7 @@ _drivers.stand_by()
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
     """The tinygrad form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _TinygradOptimizer, __name__)
+    return _adapters.twin(optimizer, _TinygradOptimizer, __name__, **_own_defaults(optimizer))
 
 
 def __getattr__(name: str) -> _typing.Any:

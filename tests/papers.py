@@ -114,17 +114,18 @@ def orthogonalize(x, ns_steps=5, ns_coefficients=(3.4445, -4.775, 2.0315), eps=1
 
 def Muon(p, g, s, t, lr, weight_decay=0.1, momentum=0.95, nesterov=True, **form):
     betas, eps = form.pop("adamw_betas", (0.9, 0.95)), form.pop("adamw_eps", 1e-8)
-    if not form.pop("use_muon", True) or p.ndim < 2:
+    scaling, stacked = form.pop("adjust_lr_fn", None), form.pop("stacked", False)
+    if not form.pop("use_muon", True) or (p.ndim < 2 and scaling != "tinygrad"):
         m, root = _adam(g, s, t, *betas, eps)
         return p - lr * (weight_decay * p + m / root)
-    rows, columns = len(p), p[0].size
-    like_adamw = form.pop("adjust_lr_fn", None) == "match_rms_adamw"
-    scale = 0.2 * np.sqrt(max(rows, columns)) if like_adamw else np.sqrt(max(1, rows / columns))
+    first, *rest = p.shape[-2:] if stacked and p.ndim else p.shape or (1,)
+    rows, columns = first, int(np.prod(rest))
+    scales = {"match_rms_adamw": 0.2 * np.sqrt(max(rows, columns)), "tinygrad": 1}
+    scale = scales.get(scaling, np.sqrt(max(1, rows / columns)))
     s["m"] = momentum * s["m"] + (1 - momentum) * g
-    direction = orthogonalize(
-        momentum * s["m"] + (1 - momentum) * g if nesterov else s["m"], **form
-    )
-    return p - lr * (weight_decay * p + scale * direction)
+    ahead = momentum * s["m"] + (1 - momentum) * g if nesterov else s["m"]
+    direction = [orthogonalize(each, **form) for each in np.reshape(ahead, (-1, rows, columns))]
+    return p - lr * (weight_decay * p + scale * np.reshape(direction, p.shape))
 
 
 def Prodigy(tensors, shared, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, d0=1e-6, **form):

@@ -12,7 +12,8 @@ import clopt.tinygrad
 import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
-from clopt._rules.declare import Choice, Count, HyperOrNone
+from clopt._rules.declare import Choice, Count, HyperOrNone, Stacking
+from clopt._tinygrad.spellings import own_defaults
 from clopt.torch._keywords import positional_names
 from clopt.torch._options import SWITCHES
 
@@ -86,6 +87,8 @@ def keywords(kind, number="float"):
     for name, hyper in kind.hyperparameters.items():
         if isinstance(hyper, HyperOrNone):
             found[name] = type_of(None, number), hyper.default
+        elif isinstance(hyper, Stacking):
+            found[name] = "bool | None", hyper.default
         elif isinstance(hyper, Count):
             found[name] = "int", hyper.default
         elif isinstance(hyper, Choice):
@@ -178,6 +181,7 @@ def for_tinygrad(kinds):
         defaults = {each.name: each.default for each in own} | {"device": None, "fused": None}
         spellings = {n: (TYPES.get(n) or type_of(v), v) for n, v in defaults.items()}
         options = spellings | keywords(kind)
+        options |= {name: (options[name][0], value) for name, value in own_defaults(kind).items()}
         text += optimizer(kind, "TinygradOptimizer", options, [each.name for each in own])
     return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
 

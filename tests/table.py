@@ -108,6 +108,8 @@ TABLE = {
             [{"use_muon": False}],
             [{"adamw_betas": (0.6, 0.8)}],
             [{"adamw_eps": 0.1}],
+            [{"stacked": True}],
+            [{"adjust_lr_fn": "tinygrad"}],
         ],
     ),
     "Prodigy": (
@@ -132,6 +134,7 @@ IN_TORCH = [name for name in TABLE if hasattr(torch.optim, name) and name != "Mu
 
 # Whole chunks and ragged ends in both launch shapes; matrices with and without whole vectors.
 SHAPES = [(3, 5), (20001,), (), (130, 160), (2, 3, 7), (1,)]
+NEEDED = {"Muon": {"stacked": False}}  # for the shape of three axes
 STEPS = 12
 _BEYOND_TORCH = {"lr_in_momentum", "eps_in_sqrt", "initial_square_avg", "decoupled_weight_decay"}
 
@@ -142,9 +145,8 @@ def merged(chain):
 
 def options_of(name):
     """Options under which an optimizer keeps state."""
-    return {"lr": TABLE[name][0]} | {"SGD": MOMENTUM, "RMSprop": MOMENTUM, "Prodigy": FAR}.get(
-        name, {}
-    )
+    own = {"SGD": MOMENTUM, "RMSprop": MOMENTUM, "Prodigy": FAR} | NEEDED
+    return {"lr": TABLE[name][0]} | own.get(name, {})
 
 
 def weights(shapes=SHAPES, dtype="float32"):
@@ -162,7 +164,7 @@ def rate(lr, step):
 
 
 def train(name, params, options, steps=range(STEPS), optimizer=None, dtype=None):
-    options = dict(options)
+    options = NEEDED.get(name, {}) | options
     lr = options.pop("lr")
     optimizer = optimizer or getattr(clopt, name)(params, lambda k: rate(lr, k), **options)
     shapes, on_host = [p.shape for p in params], isinstance(params[0], np.ndarray)

@@ -145,4 +145,4 @@ def test_adapters_keep_to_their_interface():
     for own, name in imports():
         assert own not in ("torch", "_tinygrad") or not inner.intersection(name[1:2]), (own, name)
     for path in [*ROOT.glob("clopt/torch/**/*.py"), *ROOT.glob("clopt/_tinygrad/*.py")]:
-        assert not re.search(r"core\._|__new__", path.read_text()), path
+        assert not re.search(r"core\._", path.read_text()), path

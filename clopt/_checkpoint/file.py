@@ -17,6 +17,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from clopt._checkpoint.matching import require_version
+from clopt._checkpoint.save import codes_in
 from clopt._devices.device import raw
 from clopt._errors import CheckpointError
 from clopt._files import replacing
@@ -35,6 +36,7 @@ def save(state_dict: dict[str, Any], path: str | os.PathLike[str], params: Param
     """Takes the state dict apart as it goes, so that no array is held twice for long."""
     tensors = {}
     for index, entry in state_dict["state"].items():
+        entry |= {name: entry[name].squeeze(-1) for name in codes_in(entry)}
         for name in list(entry):
             tensors[f"state.{index}.{name}"] = np.asarray(entry.pop(name), order="C")
     try:

@@ -16,14 +16,16 @@ from clopt._errors import CheckpointError
 from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._params import state
-from clopt._params.groups import STORAGE, Group
+from clopt._params.groups import Group, checked_option, kept_on_load
 from clopt._params.param import LAYOUT, RESIDUAL, Param, arrays_of
 from clopt._params.params import Params
 from clopt._params.state import Entry
 from clopt._rules.declare import Declaration
 from clopt._rules.parse import words_of
-from clopt._rules.tensor_rule import Structure, always_kept, stored_state
+from clopt._rules.tensor_rule import Structure, possible_states, stored_state
 from clopt._tensors.layout import Order, layout_of
+
+_SAME_OPTIONS = "load it into an optimizer that has the options with which it was saved"
 
 
 def load(
@@ -44,6 +46,12 @@ def load(
         param = replace(param, arrays={}) if index in spare else param
         weight = None if param.frozen else saved.weights.get(index)
         revised[index], entries[index] = _accept(params, param, structure, entry, weight)
+        if entries[index]:
+            _require_complete(params, revised[index], structure, entries[index], saved)
+        if saved.groups and entries[index]:
+            _require_average(params, param, entries[index], saved)
+        if saved.distributed:
+            _require_uncast(params, param, structure, entry, saved.groups[param.group])
     if progress := saved.progress:
         most = max((int(entry.get("step", 0)) for entry in entries.values()), default=0)
         steps = progress["steps"] + int(max(most - progress["most_steps"], 0))
@@ -67,7 +75,7 @@ def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], S
     The rate comes apart from the checked options, since one below 0 loads as an edit.
     """
     own = {name: live.get(name, value) for name, value in group.options.items()}
-    kept = {*STORAGE, "lr"} if callable(own["lr"]) else STORAGE
+    kept = kept_on_load(own)
     merged = {
         name: value if name in kept else saved.get(name, value) for name, value in own.items()
     }
@@ -112,17 +120,79 @@ def _accept(
         for key, array in arrays.items():
             _require(label, entry, key, array.shape, [array.dtype])
             known.add(key)
-        if name != "ema" or structure.averages:
-            order = _order(label, entry[name], weight) if order is None else order
-            states[name], stored[name] = own, (format, order)
+        order = _order(label, entry[name], weight) if order is None else order
+        states[name], stored[name] = own, (format, order)
     if unknown := entry.keys() - known:
         raise CheckpointError(f"{label} has saved {unknown.pop()!r}, unknown to {declaration.name}")
-    if stored or entry.get("step"):  # Other states may have come into use since the save.
-        needed = always_kept(declaration, structure, layout.dtype, len(layout.shape) >= 2)
-        if lacking := needed - stored.keys():
-            raise CheckpointError(f"the saved state of {label} lacks {min(lacking)!r}")
     param = replace(param, states=states, random_stream=random_stream)
     return param, state.fit(params.device, param, entry, stored)
+
+
+def _require_complete(
+    params: Params, param: Param, structure: Structure, entry: Entry, saved: Checkpoint
+) -> None:
+    """A state that is lacking would start again from its initial value, in silence.
+
+    It may lack for a good reason: an option that needs it was set after the weight's last step.
+    """
+    declaration, layout = params.declaration, param.weight.layout
+    held = entry.keys() & declaration.states.keys()
+    lacking = {state.name for state in param.rule.states} - held - {"ema"}
+    if not (lacking and (held or entry["step"])):
+        return
+    sets = saved.progress and saved.progress["state_sets"]
+    for states in sets or possible_states(declaration, structure, layout):
+        if states <= held:
+            return
+    raise CheckpointError(
+        f"the saved state of {param.weight.label} lacks {min(lacking)!r}; to start this weight "
+        "afresh, leave out its whole entry" + f", or {_SAME_OPTIONS}" * saved.distributed
+    )
+
+
+def _require_average(params: Params, param: Param, entry: Entry, saved: Checkpoint) -> None:
+    """Refuse a saved average that an optimizer without `ema_decay` could not carry on."""
+    group = saved.groups[param.group]
+    if params.live[param.group]["ema_decay"] is not None:
+        return
+    left_in_the_file = saved.distributed and group.get("ema_decay") is not None
+    if ("ema_decay" not in group) if "ema" in entry else left_in_the_file:
+        raise CheckpointError(
+            f"{param.weight.label} was saved with an average, which this load would lose; pass "
+            "ema_decay to the optimizer"
+        )
+
+
+def _require_uncast(
+    params: Params, param: Param, structure: Structure, entry: Saved, group: Saved
+) -> None:
+    """Refuse state that a distributed checkpoint has cast into the dtypes of another format."""
+    declaration, label = params.declaration, param.weight.label
+    with checking():
+        state_dtype = checked_option(declaration, "state_dtype", group.get("state_dtype"))
+    as_saved = structure._replace(state_dtype=state_dtype)
+    cast = []
+    for name in entry.keys() & declaration.tensor_states.keys():
+        format = stored_state(declaration, as_saved, name, param.weight.layout.dtype).format
+        if format.block > 1:
+            # Codes that have since gained bits keep their meaning.
+            dtypes = {each.name for each in (format.dtype, format.planes[0].cast_from) if each}
+            fits = f"{name}_scale" in entry and _dtype_name(entry[name]) in dtypes
+        else:
+            fits = f"{name}_scale" not in entry
+        cast += [] if fits else ["state_dtype"]
+    if RESIDUAL in entry and group.get("master_bits") in (24, 32):
+        fits = (_dtype_name(entry[RESIDUAL]) == "int8") == (group["master_bits"] == 24)
+        cast += [] if fits else ["master_bits"]
+    if cast:
+        raise CheckpointError(
+            f"{label} was saved with {cast[0]}={group.get(cast[0])!r}, and a distributed "
+            f"checkpoint cannot convert that; {_SAME_OPTIONS}, and edit them afterwards"
+        )
+
+
+def _dtype_name(array: Any) -> str:
+    return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
 
 def _array(label: str, key: str, value: Any) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from clopt import _checks
+from clopt._checkpoint import peers
 from clopt._checkpoint.save import VERSION, header
 from clopt._errors import CheckpointError
 from clopt._params.params import Params
@@ -33,6 +34,9 @@ class Checkpoint(NamedTuple):
     progress: Saved | None = None
     groups: Sequence[Saved] = ()
     weights: Mapping[int, Saved] = {}  # what it says of the weight that an entry was saved for
+    # A distributed checkpoint is read into the loading optimizer's own state dict. That casts the
+    # saved arrays to its dtypes, and leaves out those that it has no place for.
+    distributed: bool = False
 
 
 def field(saved: object, key: str, kind: Any = object) -> Any:
@@ -77,7 +81,13 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
     if about.get("optimizer", name) != name:
         raise CheckpointError(f"the state was saved by {about['optimizer']}, not by {name}")
     scaler, state = field(about, "scaler"), about.get("state", {})
-    for key in () if state is None else field({"state": state}, "state", Mapping):
+    if state is None or (about.get("lacks_scaler") and params.progress.scaler):
+        raise CheckpointError(
+            "these groups were copied while a step was under way, and lack its "
+            f"{'state per optimizer' if state is None else 'loss scale'}; save with state_dict(), "
+            "or read optimizer.state before copying the groups"
+        )
+    for key in field({"state": state}, "state", Mapping):
         if key not in params.declaration.shared_states:
             raise CheckpointError(f"the optimizer has saved {key!r}, unknown to {name}")
         field(state, key, float)
@@ -89,7 +99,8 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
             ),
             "seed": _checks.integer("seed", field(about, "seed"), -(2**63), 2**64 - 1),
             "training": _checks.flag("training", field(about, "training")),
-            "state": state,  # None: it was not known yet when the header was copied.
+            "state": state,
+            "state_sets": [frozenset(each) for each in about.get("state_sets", ())],
             "scaler": scaler
             and {
                 "scale": _checks.number("scale", field(scaler, "scale"), "(0, 3.4e38]"),
@@ -101,9 +112,13 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
 
 
 def match(params: Params, saved: Any) -> Checkpoint:
-    states, groups = field(saved, "state", Mapping), field(saved, "param_groups", Sequence)
+    field(saved, "state", Mapping)
+    for group in field(saved, "param_groups", Sequence):
+        field(group, "params", Sequence)
+    saved = peers.translated(params, saved)
+    states, groups = saved["state"], [_unpacked(params, each) for each in saved["param_groups"]]
     # A trip through JSON or YAML may have made strings of the keys.
-    homes = {str(key): k for k, g in enumerate(groups) for key in field(g, "params", Sequence)}
+    homes = {str(key): k for k, g in enumerate(groups) for key in g["params"]}
     entries = {str(key): entry for key, entry in states.items() if entry is not None}
     if len(groups) != len(params.groups):
         raise CheckpointError(
@@ -122,7 +137,8 @@ def match(params: Params, saved: Any) -> Checkpoint:
             _require_same_optimizer(params.declaration, groups)
             if entries and (shared := params.declaration.shared_states):
                 raise CheckpointError(f"the saved state lacks {shared[0]!r}: clopt did not save it")
-            progress = header(params) | {"steps": 0, "most_steps": 0, "scaler": None}
+            afresh: dict[str, Any] = {"steps": 0, "most_steps": 0, "scaler": None, "state": {}}
+            progress = progress_in(params, header(params) | afresh)
         named = [field(g, "param_names", Sequence) for g in groups if "param_names" in g]
         names = [str(name) for group in named for name in group]
     keys = _keys([param.name for param in params.all], list(homes), names)
@@ -139,7 +155,23 @@ def match(params: Params, saved: Any) -> Checkpoint:
         progress,
         [groups[found.get(k, k)] for k in range(len(groups))],
         {k: weights[key] for k, key in enumerate(keys) if weights},
+        any(_is_placeholder(group.get("foreach")) for group in groups),
     )
+
+
+def _is_placeholder(value: object) -> bool:
+    """clopt.torch gives a distributed checkpoint an empty dict for each key that it is to skip."""
+    return isinstance(value, dict) and not value
+
+
+def _unpacked(params: Params, group: Saved) -> Saved:
+    """A saved group without what clopt.torch did to its options for a distributed checkpoint."""
+    declared = params.declaration.hyperparameters
+    options = {k: v for k, v in group.items() if not (k in declared and _is_placeholder(v))}
+    match options.get("weight_decay"):
+        case (weight_decay, str()):
+            options["weight_decay"] = weight_decay
+    return options
 
 
 def _require_same_optimizer(declaration: Declaration, groups: Sequence[Saved]) -> None:

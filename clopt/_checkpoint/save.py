@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from clopt._params import state
-from clopt._params.groups import STORAGE
+from clopt._params.groups import FORMATS, STORAGE
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._params.state import Entry
@@ -24,16 +24,38 @@ def state_dict(params: Params, portable: bool) -> dict[str, Any]:
         # One tensor at a time, so that decoding never holds the whole state twice.
         for index, param in enumerate(params.all):
             if entry := state.read(params.device, param):
-                entries[index] = _portable(params, param, entry) if portable else entry
+                entries[index] = _portable(params, param, entry) if portable else _guarded(entry)
     groups, first = [], 0
     for group, live in zip(params.groups, params.live, strict=False):
         saved = group.options | live | {name: group.options[name] for name in STORAGE}
-        saved = {name: value for name, value in saved.items() if not (portable and name in STORAGE)}
+        saved = {name: value for name, value in saved.items() if not (portable and name in FORMATS)}
         saved["lr"] = saved_rate(saved["lr"], about["steps"])
         saved["params"] = list(range(first, first := first + len(group.arrays)))
         groups.append(saved | ({"param_names": list(group.names)} if group.names else {}))
-    weights = [_described(param, portable) for param in params.all]
-    return {"state": entries, "param_groups": groups, "clopt": about | {"weights": weights}}
+    about["weights"] = [_described(param, portable) for param in params.all]
+    about["state_sets"] = state_sets(params, entries.values())
+    return {"state": entries, "param_groups": groups, "clopt": about}
+
+
+def codes_in(entry: Mapping[str, Any]) -> set[str]:
+    """The keys of the arrays that mean nothing without their scales."""
+    return {key for key in entry if f"{key}_scale" in entry}
+
+
+def _guarded(entry: Entry) -> Entry:
+    """Codes gain a last axis, or torch's optimizers would take them for moments."""
+    return entry | {key: entry[key][..., None] for key in codes_in(entry)}
+
+
+def guarded_decay(weight_decay: Any) -> tuple[Any, str]:
+    """What makes torch's optimizers fail where codes cannot gain an axis. clopt unpacks it."""
+    return weight_decay, "this state holds codes; give torch a state_dict(portable=True)"
+
+
+def state_sets(params: Params, entries: Iterable[Mapping[str, Any]]) -> list[list[str]]:
+    """Each combination of states that an entry has, so that a loader can tell a lost one."""
+    declared = params.declaration.states.keys()
+    return sorted(map(sorted, {frozenset(declared & entry.keys()) for entry in entries}))
 
 
 def require_loadable(params: Params, edited: Iterable[Mapping[str, Any]]) -> None:

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from clopt._devices import advice, compiler, driver
 from clopt._devices.profile import INTEL_CPU, POCL, is_cpu
+from clopt._devices.signals import handlers_kept
 from clopt._errors import DeviceError
 
 _lock = threading.RLock()
@@ -62,7 +63,8 @@ def queue_on(device: cl.Device) -> cl.CommandQueue:
 @cache
 def _context_on(device: cl.Device) -> cl.Context:
     """Kept, because Intel's runtime voids a context that only its queues refer to."""
-    return cl.Context([device])
+    with handlers_kept():
+        return cl.Context([device])
 
 
 def working_queue_on(device: cl.Device) -> cl.CommandQueue:

@@ -18,6 +18,7 @@ import platformdirs
 import pyopencl as cl
 
 from clopt._devices import advice
+from clopt._devices.signals import handlers_kept
 from clopt._errors import BuildError, DeviceError
 from clopt._files import can_be_written
 from clopt._lru import LRU
@@ -132,7 +133,7 @@ def _load_or_compile(queue: cl.CommandQueue, source: Source, options: list[str])
 
 
 def _build(unbuilt: cl.Program, device: cl.Device, options: list[str]) -> cl.Program:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), handlers_kept():
         # Intel's and NVIDIA's compilers write a log even when all is well.
         warnings.simplefilter("ignore", cl.CompilerWarning)
         # pyopencl's own binary cache is not atomic, and raises KeyError on an I/O fault.

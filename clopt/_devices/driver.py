@@ -7,6 +7,7 @@ from types import TracebackType
 import pyopencl as cl
 
 from clopt._devices import loader
+from clopt._devices.signals import handlers_kept
 from clopt._errors import DeviceError
 
 _touched = False
@@ -50,7 +51,7 @@ guard = _Guard()
 
 
 def platforms() -> list[cl.Platform]:
-    with guard, _listing, loader.showing(loader.unregistered()):
+    with guard, _listing, handlers_kept(), loader.showing(loader.unregistered()):
         try:
             return list(cl.get_platforms())
         except cl.Error:  # The loader reports "no driver" as an error.
@@ -62,7 +63,8 @@ def devices() -> dict[str, cl.Device]:
     found: dict[str, cl.Device] = {}
     for p, platform in enumerate(platforms()):
         try:
-            found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices())}
+            with handlers_kept():
+                found |= {f"{p}:{d}": device for d, device in enumerate(platform.get_devices())}
         except cl.Error:  # A driver whose hardware is absent must not hide the others.
             continue
     return found

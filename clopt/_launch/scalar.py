@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clopt._launch.result import Result
-
 
 def _forward(operation: Callable[[Any, Any], Any]) -> Callable[["Scalar", Any], Any]:
     return lambda self, other: operation(float(self), other)
@@ -21,11 +19,12 @@ def _reflected(operation: Callable[[Any, Any], Any]) -> Callable[["Scalar", Any]
 class Scalar:
     """It acts as a float. The first use waits for the device."""
 
-    def __init__(self, result: Result, number: Callable[[Any], float] = float) -> None:
-        self._result, self._number = result, number
+    def __init__(self, read: Callable[[], Any], number: Callable[[Any], float] = float) -> None:
+        """`read` fetches a value from the device, and `number` finds the number in it."""
+        self._read, self._number = read, number
 
     def __float__(self) -> float:
-        return self._number(self._result.read())
+        return self._number(self._read())
 
     item = __pos__ = __float__
 

@@ -124,7 +124,7 @@ class LossCall:
             self.arguments,
             *self._beside,
         )
-        return Scalar(result) if result else self.arrays.get("losses")
+        return Scalar(result.read) if result else self.arrays.get("losses")
 
     def add_total(self, plan: Plan, partials: tuple[View, int], views: Mapping[str, View]) -> None:
         """Sum the partials, and divide by the view "count", else by the argument "divisor"."""

@@ -1,8 +1,9 @@
 """The gradients' global norm, and the verdict that follows from it. Nothing here waits."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from clopt._ops.elementwise import Sum, SumKind, Variable, users
 from clopt._tensors.view import View
 
 VERDICT_BYTES = 56
+
+Partials: TypeAlias = tuple[View, int]  # where a reduction's partial results are, and how many
 
 
 def verdict_dtype(arithmetic: DType) -> DType:
@@ -43,21 +46,53 @@ def add_norm(
     arithmetic: DType,
     kind: SumKind,
     narrowed: Container[View] = (),
-) -> tuple[View, int]:
-    """Returns the partial results, and their count. Those in `narrowed` are read as float32."""
-    work = [
-        (
-            _norm_kernel(plan.profile, arithmetic, users("g", grad), kind, grad in narrowed),
-            Job(grad.layout.size, {"g": grad}, {}),
-        )
-        for grad in grads
-    ]
+) -> Partials:
+    """The norm of all the tensors as one vector. Those in `narrowed` are read as float32."""
+    work = [_work(plan, grad, arithmetic, kind, grad in narrowed) for grad in grads]
     return elementwise.add_reducing(plan, work, arithmetic)
+
+
+def add_each_norm(plan: Plan, tensors: Sequence[View], arithmetic: DType) -> list[Partials]:
+    """The L2 norm of each tensor by itself."""
+    if not tensors:
+        return []
+    work = [_work(plan, tensor, arithmetic, "norm", False) for tensor in tensors]
+    partials, _ = elementwise.add_reducing(plan, work, arithmetic)
+    counts = [-(-job.units // kernel.chunk) for kernel, job in work]
+    starts = accumulate(counts[:-1], initial=0)
+    size = elementwise.partial_bytes(arithmetic)
+    return [(View(partials.memory, at * size), n) for at, n in zip(starts, counts, strict=True)]
+
+
+def add_finished_norms(
+    plan: Plan, partials: Sequence[Partials], arithmetic: DType, targets: Sequence[View]
+) -> None:
+    """From what `add_each_norm` returned, write each norm as one number."""
+    kernel = Kernel(
+        "grads/each_norm.cl.j2",
+        "each_norm",
+        arithmetic,
+        Shape(plan.profile.group_of(256), 4),
+        1,
+        (Operand("partials", "scalar4"), Operand("into", "scalar", writes=True)),
+        ("partials_count",),
+        context=(("kind", "sum"),),
+    )
+    pairs = zip(partials, targets, strict=True)
+    jobs = [Job(1, {"partials": at, "into": to}, {"partials_count": n}) for (at, n), to in pairs]
+    plan.add(kernel, jobs)
+
+
+def _work(
+    plan: Plan, grad: View, arithmetic: DType, kind: SumKind, narrows: bool
+) -> tuple[Kernel, Job]:
+    kernel = _norm_kernel(plan.profile, arithmetic, users("g", grad), kind, narrows)
+    return kernel, Job(grad.layout.size, {"g": grad}, {})
 
 
 def add_total(
     plan: Plan,
-    partials: tuple[View, int],
+    partials: Partials,
     arithmetic: DType,
     into: View,
     *,
@@ -92,7 +127,7 @@ def add_total(
 
 def add_verdict(
     plan: Plan,
-    partials: tuple[View, int],
+    partials: Partials,
     arithmetic: DType,
     verdict: View,
     *,

@@ -1,13 +1,13 @@
 """Orthogonalizing many matrices, a batch at a time, in a workspace of bounded size.
 
-The caller writes each matrix densely, as its weight lies in memory, and reads the result in the
-same form. In between it is tall and padded, which is all that products need to know.
+The caller writes each weight's values densely, as that weight lies in memory, and reads the result
+in the same form. In between each matrix is tall and padded, which is all that products need.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
+from clopt._ops import norm
+from clopt._ops.norm import Partials
 from clopt._ops.products import Buffers, Products, Stack
-from clopt._tensors.layout import Layout, dense_strides
+from clopt._tensors.layout import Layout, dense_strides, dims_of, layout_of
 from clopt._tensors.view import View
 
-_MOST_A_BATCH = 2**25  # elements, unless one matrix has more
+_MOST_A_BATCH = 2**25  # elements, unless one weight has more
 _MOST_A_MATRIX = 2**31  # Kernels index it in 32 bits.
 
 
@@ -32,20 +34,16 @@ class Settings(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A weight with its axes flattened after the first, as lines that follow each other in memory.
+    """Where a matrix's elements are in a weight, as `majors` lines of `minors` numbers.
 
     Neither transposing a matrix nor reordering its columns changes what becomes of an element.
     """
 
     majors: int
     minors: int
+    pitch: int  # elements from one line to the next
     run: int  # elements of a line that are adjacent
-
-    @classmethod
-    def of(cls, layout: Layout) -> "Matrix":
-        first, run = layout.shape[0], dense_strides(layout.shape, layout.order)[0]
-        rest = layout.size // first
-        return cls(rest, first, first) if run == 1 else cls(first, rest, run)
+    jump: int  # elements from one such run to the next
 
     @property
     def padded(self) -> tuple[int, int]:
@@ -54,8 +52,39 @@ class Matrix(NamedTuple):
         return length, width
 
 
-def require_room(label: str, matrix: Matrix, dtype: DType, profile: Profile) -> None:
-    if math.prod(matrix.padded) > (most := _most_elements(dtype, profile)):
+class Matrices(NamedTuple):
+    """Those of one weight. They are alike, and go through the products together."""
+
+    each: Matrix
+    starts: tuple[int, ...]  # of each, in elements from the weight's start
+
+    @classmethod
+    def of(cls, layout: Layout, stacked: bool) -> "Matrices":
+        """If `stacked`, the last two axes are matrices. Else axes after the first are flattened."""
+        shape, strides = layout.shape, dense_strides(layout.shape, layout.order)
+        if stacked and len(shape) > 2:
+            axes = sorted(zip(strides[-2:], shape[-2:], strict=True))
+            (step, minors), (pitch, majors) = axes
+            starts = np.tensordot(strides[:-2], np.indices(shape[:-2]), 1).ravel().tolist()
+            return cls(Matrix(majors, minors, pitch, minors if step == 1 else 1, step), (*starts,))
+        first, run, rest = shape[0], strides[0], layout.size // shape[0]
+        if run == 1:
+            return cls(Matrix(rest, first, first, first, 0), (0,))
+        return cls(Matrix(first, rest, run, run, first * run), (0,))
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The elements of their tall forms, and of their Gram matrices."""
+        length, width = self.each.padded
+        return len(self.starts) * length * width, len(self.starts) * width**2
+
+    def within(self, weight: View, dtype: DType) -> list[View]:
+        """Where each starts, in a dense copy of the weight."""
+        return [View(weight.memory, weight.offset + at * dtype.itemsize) for at in self.starts]
+
+
+def require_room(label: str, matrices: Matrices, dtype: DType, profile: Profile) -> None:
+    if matrices.sizes[0] > (most := _most_elements(dtype, profile)):
         raise ValueError(
             f"{label} is too large to orthogonalize, which needs it in one buffer, of at most "
             f"{most} elements; split it, or with Muon give its group use_muon=False"
@@ -67,53 +96,56 @@ def _most_elements(dtype: DType, profile: Profile) -> int:
 
 
 class Batch(NamedTuple):
-    members: list[int]  # indices of the matrices, in the order of the stacks
-    stacks: list[Stack]
+    """The weights that are in the workspace at one time, with those of one shape together."""
+
+    members: list[int]  # their indices
+    weights: list[Matrices]
 
     @property
     def sizes(self) -> tuple[int, int]:
         """The elements of its tall matrices, and of its square ones."""
-        count, length, width, tall_at, square_at = self.stacks[-1]
-        return tall_at + count * length * width, square_at + count * width**2
+        return sum(w.sizes[0] for w in self.weights), sum(w.sizes[1] for w in self.weights)
 
-    def places(self, buffer: object, dtype: DType) -> Iterator[View]:
-        for count, length, width, first, _ in self.stacks:
-            for k in range(count):
-                yield View((buffer,), (first + k * length * width) * dtype.itemsize)
+    @property
+    def stacks(self) -> list[Stack]:
+        stacks, tall, square = [], 0, 0
+        for (length, width), alike in groupby(self.weights, lambda weight: weight.each.padded):
+            count = sum(len(weight.starts) for weight in alike)
+            stacks.append(Stack(count, length, width, tall, square))
+            tall, square = tall + count * length * width, square + count * width**2
+        return stacks
+
+    def places(self, buffer: object, dtype: DType) -> list[View]:
+        """Where each weight starts, in a buffer for tall matrices."""
+        starts = accumulate((weight.sizes[0] for weight in self.weights[:-1]), initial=0)
+        return [View((buffer,), start * dtype.itemsize) for start in starts]
 
 
-def batches(matrices: Sequence[Matrix], room: tuple[int, int], enough: int) -> list[Batch]:
-    """Each fits in the room, or is a lone matrix. It is closed once it has `enough` elements."""
-    shapes = [matrix.padded for matrix in matrices]
-    shares: list[list[int]] = []
+def batches(weights: Sequence[Matrices], room: tuple[int, int], enough: int) -> list[Batch]:
+    """Each fits in the room, or is a lone weight. It is closed once it has `enough` elements."""
+    found: list[Batch] = []
     tall = square = 0
-    for index in sorted(range(len(shapes)), key=shapes.__getitem__, reverse=True):
-        length, width = shapes[index]
-        fits = tall + length * width <= room[0] and square + width**2 <= room[1]
-        if not (shares and fits and tall < enough):
-            shares.append([])
+    for index in sorted(range(len(weights)), key=lambda k: weights[k].each.padded, reverse=True):
+        more_tall, more_square = weights[index].sizes
+        fits = tall + more_tall <= room[0] and square + more_square <= room[1]
+        if not (found and fits and tall < enough):
+            found.append(Batch([], []))
             tall = square = 0
-        shares[-1].append(index)
-        tall, square = tall + length * width, square + width**2
-    found = []
-    for members in shares:
-        found.append(batch := Batch(members, []))
-        for shape, alike in groupby(members, shapes.__getitem__):
-            batch.stacks.append(
-                Stack(len(list(alike)), *shape, *(batch.sizes if batch.stacks else (0, 0)))
-            )
+        found[-1].members.append(index)
+        found[-1].weights.append(weights[index])
+        tall, square = tall + more_tall, square + more_square
     return found
 
 
 class Workspace:
-    """Memory that all of an optimizer's plans share. It is sized for these matrices."""
+    """Memory that all of an optimizer's plans share. It is sized for these weights."""
 
-    def __init__(self, products: Products, matrices: Sequence[Matrix]) -> None:
-        self.products, self.matrices = products, matrices
+    def __init__(self, products: Products, weights: Sequence[Matrices]) -> None:
+        self.products, self.weights = products, weights
         self._kept: dict[DType, tuple[Buffers, tuple[int, int]]] = {}
 
     def share_out(
-        self, plan: Plan, dtype: DType, matrices: Sequence[Matrix]
+        self, plan: Plan, dtype: DType, weights: Sequence[Matrices]
     ) -> tuple[Buffers, list[Batch]]:
         if dtype not in self._kept:
             room = self._room(_most_elements(dtype, plan.profile))
@@ -121,18 +153,41 @@ class Workspace:
             buffers = (self.products.allocate(plan.device, size) for size in sizes)
             self._kept[dtype] = Buffers(dtype, *buffers), room
         kept, room = self._kept[dtype]
-        return kept, batches(matrices, room, room[0])
+        return kept, batches(weights, room, room[0])
 
     def _room(self, limit: int) -> tuple[int, int]:
         """For batches of about one size: a small last one would leave most of a GPU idle."""
-        matrices = [matrix for matrix in self.matrices if math.prod(matrix.padded) <= limit]
-        most, total = min(limit, _MOST_A_BATCH), sum(math.prod(m.padded) for m in matrices)
-        sizes = [b.sizes for b in batches(matrices, (most, most), -(-total // -(-total // most)))]
+        weights = [weight for weight in self.weights if weight.sizes[0] <= limit]
+        most, total = min(limit, _MOST_A_BATCH), sum(weight.sizes[0] for weight in weights)
+        sizes = [b.sizes for b in batches(weights, (most, most), -(-total // -(-total // most)))]
         return max(tall for tall, _ in sizes), max(square for _, square in sizes)
 
 
+def add_squares(
+    plan: Plan, buffers: Buffers, batch: Batch, of_weights: Sequence[Partials], wide: DType
+) -> list[Partials]:
+    """The partial results of each matrix's norm, given those of each whole weight's.
+
+    A weight that has several matrices is read again, from its place in the target.
+    """
+    dtype, views = buffers.dtype, []
+    for weight, place in zip(batch.weights, batch.places(buffers.target, dtype), strict=True):
+        if len(weight.starts) > 1:
+            majors, minors, pitch, run, jump = weight.each
+            strides = pitch * dtype.itemsize, (jump if run == 1 else 1) * dtype.itemsize
+            layout = layout_of((majors, minors), strides, dtype)
+            dims = dims_of(layout, (0, 1))
+            views += [at._replace(layout=layout, dims=dims) for at in weight.within(place, dtype)]
+    own = iter(norm.add_each_norm(plan, views, wide))
+    return [
+        next(own) if len(weight.starts) > 1 else whole
+        for weight, whole in zip(batch.weights, of_weights, strict=True)
+        for _ in weight.starts
+    ]
+
+
 def add_normalizers(
-    plan: Plan, partials: Sequence[tuple[View, int]], wide: DType, eps: float
+    plan: Plan, partials: Sequence[Partials], wide: DType, eps: float
 ) -> list[View]:
     """From the partial results of each matrix's norm, where its `factors` will be."""
     kernel = Kernel(
@@ -164,37 +219,33 @@ def add_iteration(
     products: Products,
     buffers: Buffers,
     batch: Batch,
-    matrices: Sequence[Matrix],
     factors: Sequence[View],
     settings: Settings,
 ) -> list[View]:
-    """The matrices are in the batch's places of the target. Returns where their results are."""
-    _add_arranging(plan, buffers, batch, matrices, factors, inward=True)
+    """The weights are in the batch's places of the target. Returns where their results are."""
+    _add_arranging(plan, buffers, batch, factors, inward=True)
     for _ in range(settings.steps):
         products.add(plan, batch.stacks, buffers, settings.coefficients)
         buffers = buffers._replace(source=buffers.target, target=buffers.source)
-    _add_arranging(plan, buffers, batch, matrices, factors, inward=False)
-    return list(batch.places(buffers.target, buffers.dtype))
+    _add_arranging(plan, buffers, batch, factors, inward=False)
+    return batch.places(buffers.target, buffers.dtype)
 
 
 def _add_arranging(
-    plan: Plan,
-    buffers: Buffers,
-    batch: Batch,
-    matrices: Sequence[Matrix],
-    factors: Sequence[View],
-    inward: bool,
+    plan: Plan, buffers: Buffers, batch: Batch, factors: Sequence[View], inward: bool
 ) -> None:
     side, dtype = _side(plan.profile, buffers.dtype), buffers.dtype
-    places = (batch.places(buffer, dtype) for buffer in (buffers.target, buffers.source))
     jobs: dict[bool, list[Job]] = {False: [], True: []}
-    for matrix, dense, tall, own in zip(matrices, *places, factors, strict=True):
-        length, width = matrix.padded
-        views = {"dense": dense, "tall": tall, "factors": own}
+    tall_at, remaining_factors = 0, iter(factors)
+    for weight, place in zip(batch.weights, batch.places(buffers.target, dtype), strict=True):
+        matrix, (length, width) = weight.each, weight.each.padded
         fields = {"length": length, "width": width, **matrix._asdict()}
-        jobs[matrix.run != matrix.minors].append(
-            Job(-(-length // side) * -(-width // side), views, fields)
-        )
+        tiles = -(-length // side) * -(-width // side)
+        for dense in weight.within(place, dtype):
+            tall = View((buffers.source,), tall_at * dtype.itemsize)
+            views = {"dense": dense, "tall": tall, "factors": next(remaining_factors)}
+            jobs[matrix.run != matrix.minors].append(Job(tiles, views, fields))
+            tall_at += length * width
     for interleaved, alike in jobs.items():
         kernel = _arranging(plan.profile, dtype, inward, interleaved)
         plan.add(kernel, alike, max(plan.profile.piece // side**2, 1))

@@ -5,17 +5,20 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clopt import _checks
 from clopt._change import Action
 from clopt._checkpoint import load, matching, save
 from clopt._checkpoint.matching import Checkpoint
-from clopt._checkpoint.save import saved_rate, step_dtype
+from clopt._checkpoint.save import guarded_decay, saved_rate, step_dtype
 from clopt._dtypes import INT64
 from clopt._launch.plan import Plan
+from clopt._launch.scalar import Scalar
 from clopt._ops.products import Buffers, Products, Stack
 from clopt._optim import ema
 from clopt._optim.across import rule_across
@@ -28,6 +31,7 @@ from clopt._params.groups import (
     as_groups,
     checked_option,
     defaults_of,
+    kept_on_load,
     later_options,
     named_tensors,
     refuse_unknown,
@@ -59,6 +63,8 @@ __all__ = [
     "as_groups",
     "checked_option",
     "defaults_of",
+    "guarded_decay",
+    "kept_on_load",
     "later_options",
     "named_tensors",
     "refuse_unknown",
@@ -88,7 +94,7 @@ class Adapter(Framework):
 
     @property
     def shared_states(self) -> Sequence[str]:
-        return self._params.declaration.shared_states
+        return self._params.progress.shared.names
 
     @property
     def scaler(self) -> LossScaler | None:
@@ -117,6 +123,23 @@ class Adapter(Framework):
         """Part of a step, which `core.step` will end. It must not need all gradients at once."""
         with self.core._lock:
             self.core._stepper.step(grads, 1.0, zero_grads=False, ends=False)
+
+    def set_releasing(self, most_buckets: int | None) -> None:
+        """Prepare for steps in up to so many buckets, whose gradients are freed. None: no more."""
+        self.most_buckets, self.keeps_norms = most_buckets or 1, most_buckets is not None
+        self.core._stepper.drop_plans()
+
+    @property
+    def gradient_norms(self) -> Any:
+        return self.core._stepper.gradient_norms
+
+    def require_no_stale_replay(self) -> None:
+        if graphs := self.core._stepper.graphs:
+            graphs.require_no_stale_replay()
+
+    def note_stale_graphs(self) -> None:
+        if graphs := self.core._stepper.graphs:
+            graphs.note_stale()
 
     def graphs_fell_behind(self) -> bool:
         graphs = self.core._stepper.graphs
@@ -181,6 +204,25 @@ class Adapter(Framework):
     def header(self) -> str:
         """The state that belongs to no tensor, as JSON. It may wait for the last step."""
         return json.dumps(save.header(self._params))
+
+    def state_sets(self, entries: Iterable[Mapping[str, Any]]) -> list[list[str]]:
+        return save.state_sets(self._params, entries)
+
+    def shared_numbers(self, when: Literal["now", "later", "at each use"]) -> dict[str, Any]:
+        """The state per optimizer. Unless it is read now, each number is a `Scalar`."""
+        declaration, shared = self._params.declaration, self._params.progress.shared
+        options = declaration.members(self._params.groups[0].options)
+        declared = {name: declaration.states[name].initial for name in shared.names}
+        initial = {name: options.get(str(given), given) for name, given in declared.items()}
+        if when == "now":
+            return initial | shared.read()
+        read = shared.snapshot() if when == "later" else shared.read
+        return {n: Scalar(read, methodcaller("get", n, first)) for n, first in initial.items()}
+
+    def set_shared_numbers(self, numbers: Mapping[str, Any]) -> None:
+        progress = self._params.progress
+        checked = {name: _checks.number(name, value) for name, value in numbers.items()}
+        progress.shared.write(progress.shared.read() | checked, progress.steps)
 
     def progress_in(self, header: str | bytes) -> dict[str, Any]:
         return matching.progress_in(self._params, header)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from clopt._devices.device import Device
 from clopt._devices.profile import Shape
 from clopt._dtypes import FLOAT32, INT64
+from clopt._errors import Error
 from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
@@ -39,14 +40,17 @@ class Graphs:
     """One optimizer's. They may be replayed at any time, so all that they use is kept."""
 
     def __init__(self, device: Device) -> None:
+        self._device = device
         self.replays = Latest(device, device.zeros(INT64.itemsize), INT64)
         self._kept: list[object] = []
         self._facts: dict[int, object] = {}  # what the last was built on, for each weight
         self._version = -1
+        self._stale_since: int | None = None  # the count of replays when the graphs fell behind
 
     def keep(self, run: Run, params: Params) -> None:
         self._kept += [run, params.framework.rates, *params.all]
         self._facts, self._version = _facts(params, range(len(params.all))), params.version
+        self._stale_since = None
 
     def fell_behind(self, params: Params) -> bool:
         """True, once, when the last graph no longer takes the step that a call would."""
@@ -57,6 +61,19 @@ class Graphs:
         if behind:
             self._facts = {}
         return behind
+
+    def note_stale(self) -> None:
+        if not self._device.capturing():
+            self._stale_since = int(self.replays.read())
+
+    def require_no_stale_replay(self) -> None:
+        if (before := self._stale_since) is not None:
+            self.note_stale()
+            if self._stale_since != before:
+                raise Error(
+                    "a CUDA graph was replayed after the weights, their state's format or the seed "
+                    "had changed, so it stepped the old ones; capture it again"
+                )
 
     def add_count(self, plan: Plan) -> None:
         plan.add(_COUNT, [Job(1, {"replays": View((self.replays.buffer,))}, {})])

@@ -57,6 +57,7 @@ class Optimizer:
     states: ClassVar[Mapping[str, State]] = {}
 
     _declaration: ClassVar[Declaration]
+    _needs_small_steps: ClassVar[bool] = False
     _framework = Framework()
 
     @staticmethod
@@ -81,6 +82,7 @@ class Optimizer:
             dict(cls.states),
             cls.check,
             cls.constants,
+            cls._needs_small_steps,
         )
         if cls.__init__ is Optimizer.__init__:
             cls.__signature__ = signature_of(cls._declaration)  # type: ignore[attr-defined]

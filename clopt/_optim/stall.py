@@ -3,14 +3,14 @@
 from clopt._errors import warn
 from clopt._launch.result import Result
 
-_TOO_MANY = 50  # A loss scaler needs at most 24 to come down to its least scale.
+TOO_MANY = 50  # A loss scaler needs at most 24 to come down to its least scale.
 
 
 class Stall:
     """It reads only the first step that could be the fiftieth, and only once that has ended."""
 
     def __init__(self) -> None:
-        self._until_next = _TOO_MANY
+        self._until_next = TOO_MANY
         self._pending: Result | None = None
         self._reported = False
 
@@ -20,11 +20,15 @@ class Stall:
             self._pending, self._until_next = verdict, 0
         if self._pending and self._pending.is_ready():
             in_a_row, self._pending = int(self._pending.read()["in_a_row"]), None
-            self._until_next += _TOO_MANY - (in_a_row if in_a_row < _TOO_MANY else 0)
-            reported, self._reported = self._reported, in_a_row >= _TOO_MANY
+            self._until_next += TOO_MANY - (in_a_row if in_a_row < TOO_MANY else 0)
+            reported, self._reported = self._reported, in_a_row >= TOO_MANY
             if self._reported and not reported:
-                warn(
-                    f"{in_a_row} steps in a row were skipped, because a gradient was inf or NaN, "
-                    "so the weights are not moving; look for the cause in the model or the data",
-                    RuntimeWarning,
-                )
+                warn_of_stall(in_a_row)
+
+
+def warn_of_stall(in_a_row: int) -> None:
+    warn(
+        f"{in_a_row} steps in a row were skipped, because a gradient was inf or NaN, so the "
+        "weights are not moving; look for the cause in the model or the data",
+        RuntimeWarning,
+    )

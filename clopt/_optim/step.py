@@ -90,8 +90,17 @@ class Stepper:
 
     def set_max_norm(self, max_norm: float | None) -> None:
         if (max_norm is None) != (self.clipping.max_norm is None):
-            self._version = -1  # Plans have other passes.
+            self.drop_plans()
         self.clipping.max_norm = max_norm
+
+    def drop_plans(self) -> None:
+        """For a change after which a step has other passes."""
+        self._version = -1
+
+    @property
+    def gradient_norms(self) -> Any:
+        """For a framework that `keeps_norms`: an array with one for each weight."""
+        return self._updates.gradient_norms[1]
 
     def _capture(self, grads: Any, grad_scale: float, zero_grads: bool) -> StepResult:
         """The graph gets a plan, addresses and numbers that no other step will rewrite."""
@@ -207,6 +216,9 @@ class Stepper:
     def _fill(self, plan: Plan, grads: dict[int, View], parts: _Parts) -> None:
         if parts.clips and self.clipping.active:
             self.clipping.add(plan, self._params, grads, self._updates.widest)
+        if parts.updates and self._params.framework.keeps_norms:
+            self._updates.add_gradient_norms(plan, grads)
+            plan.harmless = len(plan.commands)
         if parts.updates:
             verdict = self.clipping.verdict if self.clipping.active else None
             self._updates.add(plan, grads, self._params.progress.seed, verdict)

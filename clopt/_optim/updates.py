@@ -4,13 +4,16 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
+from clopt._devices.device import Buffer
 from clopt._dtypes import C_TYPES, arithmetic
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._ops import orthogonalize
+from clopt._ops import norm, orthogonalize
 from clopt._ops.elementwise import Variable, users
-from clopt._ops.orthogonalize import Matrix, Settings, Workspace
+from clopt._ops.orthogonalize import Matrices, Settings, Workspace
 from clopt._optim.across import Across, require_alike, rule_across
 from clopt._optim.numbers import Numbers
 from clopt._params.param import Param
@@ -40,10 +43,23 @@ class Updates:
         trained = [p for p in params.all if p.weight.layout.size and not p.frozen]
         iterated = [param for param in trained if param.rule.iteration]
         self._iterations = list({(p.group, it): None for p in iterated if (it := p.rule.iteration)})
-        matrices = [Matrix.of(param.weight.layout) for param in iterated]
+        matrices = [Matrices.of(param.weight.layout, param.rule.stacked) for param in iterated]
         self.workspace = Workspace(params.framework.products, matrices)
-        if earlier and earlier.matrices == matrices:
+        if earlier and earlier.weights == matrices:
             self.workspace = earlier
+
+    @cached_property
+    def gradient_norms(self) -> tuple[Buffer, Any]:
+        """Room for the norm of each weight's gradient: its buffer, and the same as an array."""
+        device, count = self._params.device, len(self._params.all)
+        buffer = device.zeros(count * self.widest.itemsize)
+        return buffer, device.array(buffer, count, self.widest)
+
+    def add_gradient_norms(self, plan: Plan, grads: Mapping[int, View]) -> None:
+        buffer, _ = self.gradient_norms
+        targets = [View((buffer,), index * self.widest.itemsize) for index in grads]
+        partials = norm.add_each_norm(plan, list(grads.values()), self.widest)
+        norm.add_finished_norms(plan, partials, self.widest, targets)
 
     def settings(self) -> dict[Hashable, Settings]:
         """The numbers that are part of a plan, by group and call of orthogonalize."""
@@ -83,27 +99,32 @@ class Updates:
             for job, view in zip(jobs, scalars, strict=True):
                 job.views["scalars"] = view
             kept = self.workspace.products.dtype(plan.profile, rule.arithmetic) if own else None
-            work.append((lower(plan.profile, rule, p, g, verdict_type, kept), jobs, own))
+            work.append((rule, lower(plan.profile, rule, p, g, verdict_type, kept), jobs, own))
         for number in range(across.sections + 1 if across else 1):
             summing = []
             if across and number == 0:
                 across.add_opening(plan, verdict)
-            for lowered, jobs, own in work:
+            for rule, lowered, jobs, own in work:
                 for passes, sums in lowered.phases[number:][:1]:
                     for each in passes:
                         each.add(plan, jobs)
                     summing += [(sums, jobs)] if sums else []
                 if own and number == len(lowered.phases) - 1:
-                    self._add_batches(plan, lowered, [job for job in jobs if job.units], own)
+                    self._add_batches(plan, rule, lowered, [job for job in jobs if job.units], own)
             if across and number < across.sections:
                 across.add_section(plan, number, summing, verdict)
 
     def _add_batches(
-        self, plan: Plan, lowered: Lowered, jobs: Sequence[Job], settings: Settings
+        self,
+        plan: Plan,
+        rule: TensorRule,
+        lowered: Lowered,
+        jobs: Sequence[Job],
+        settings: Settings,
     ) -> None:
         first, *rest = lowered.batched
         products, wide = self.workspace.products, first.kernel.arithmetic
-        matrices = [Matrix.of(job.views["p"].layout) for job in jobs]
+        matrices = [Matrices.of(job.views["p"].layout, rule.stacked) for job in jobs]
         dtype = products.dtype(plan.profile, wide)
         buffers, batches = self.workspace.share_out(plan, dtype, matrices)
         for batch in batches:
@@ -113,16 +134,9 @@ class Updates:
             first.add(plan, own)
             name = first.kernel.operands[-1].name
             partials = [(job.views[name], job.fields["partials_count"]) for job in own]
+            partials = orthogonalize.add_squares(plan, buffers, batch, partials, wide)
             factors = orthogonalize.add_normalizers(plan, partials, wide, settings.eps)
-            results = orthogonalize.add_iteration(
-                plan,
-                products,
-                buffers,
-                batch,
-                [matrices[k] for k in batch.members],
-                factors,
-                settings,
-            )
+            results = orthogonalize.add_iteration(plan, products, buffers, batch, factors, settings)
             for job, view in zip(own, results, strict=True):
                 job.views[RESULT] = view
             for each in rest:
@@ -138,16 +152,19 @@ class Updates:
             )
         if rule.iteration and layout.size:
             dtype = self.workspace.products.dtype(plan.profile, rule.arithmetic)
-            orthogonalize.require_room(label, Matrix.of(layout), dtype, plan.profile)
+            orthogonalize.require_room(
+                label, Matrices.of(layout, rule.stacked), dtype, plan.profile
+            )
 
 
 def _fields(param: Param, seed: int) -> dict[str, int]:
     digest = hashlib.blake2b(f"{seed} {param.random_stream}".encode(), digest_size=8).digest()
     layout = param.weight.layout
+    matrix = layout.shape[-2:] if param.rule.stacked else layout.shape
     return {
         "random_stream": int.from_bytes(digest, "little", signed=True),
         "numel": layout.size,
-        "fan_out": math.prod(layout.shape[:1]),
-        "fan_in": math.prod(layout.shape[1:]),
+        "fan_out": math.prod(matrix[:1]),
+        "fan_in": math.prod(matrix[1:]),
         "partials_count": 0,
     }

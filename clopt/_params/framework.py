@@ -30,6 +30,7 @@ class Framework:
     owns_groups = False  # Users edit the framework's, and never the core's.
     buckets: Sequence[Bucket] = ()  # Without any, all weights are updated at once.
     most_buckets = 1  # that it hands over one by one. Each one's plan is kept.
+    keeps_norms = False  # It frees the gradients, so a step notes the norm of each.
     # Adds up the numbers in this buffer, in place and in the device's order of work, over all
     # ranks that share out the weights.
     sum_across: SumAcross | None = None

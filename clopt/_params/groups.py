@@ -16,7 +16,8 @@ from clopt._rules.tensor_rule import Structure, structure_of
 from clopt._tensors.tensor import dotted
 
 # What every optimizer's groups have beside its own hyperparameters, with the defaults.
-STORAGE = {"master_bits": 32, "stochastic_rounding": False, "state_dtype": None, "ema_decay": None}
+FORMATS = {"master_bits": 32, "stochastic_rounding": False, "state_dtype": None}
+STORAGE = {**FORMATS, "ema_decay": None}
 COMMON = {"maximize": False, **STORAGE}
 # What holds for a whole optimizer.
 GLOBAL = {
@@ -31,6 +32,16 @@ GLOBAL = {
 
 def defaults_of(declaration: Declaration) -> dict[str, Any]:
     return {name: hyper.default for name, hyper in declaration.hyperparameters.items()} | COMMON
+
+
+def kept_on_load(group: Mapping[str, Any]) -> set[str]:
+    """The options of a live group that a checkpoint does not replace."""
+    kept = {*FORMATS}
+    if callable(group["lr"]):
+        kept.add("lr")
+    if group["ema_decay"] is not None:  # Without one, it takes the saved one, to go on averaging.
+        kept.add("ema_decay")
+    return kept
 
 
 def later_options(declaration: Declaration) -> dict[str, Any]:

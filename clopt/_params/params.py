@@ -17,7 +17,7 @@ from clopt._params.param import FROZEN, RESIDUAL, Param, allocate
 from clopt._params.progress import Progress
 from clopt._params.state import Entry
 from clopt._rules.declare import Declaration
-from clopt._rules.tensor_rule import Structure, stored_state, tensor_rule
+from clopt._rules.tensor_rule import Structure, require_suitable, stored_state, tensor_rule
 from clopt._tensors.fingerprint import Fingerprint
 from clopt._tensors.overlap import Occupied, refuse_overlap
 from clopt._tensors.tensor import Tensor, describe, dotted
@@ -222,6 +222,7 @@ class Params:
         layout = weight.layout
         rule_if = partial(tensor_rule, self.declaration, structure, layout.dtype)
         rule = rule_if(len(layout.shape) >= 2)
+        require_suitable(weight.label, layout, self.declaration, structure)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
         param = Param(weight, name, group, random_stream, rule, states)
         self.framework.check(param, partial(rule_if, True))

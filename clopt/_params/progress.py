@@ -42,5 +42,4 @@ class Progress:
         self.seed, self.training = saved["seed"], saved["training"]
         if self.scaler and saved["scaler"]:
             self.scaler._write(**saved["scaler"])
-        state = saved.get("state")
-        self.shared.write(self.shared.read() if state is None else state, saved["steps"])
+        self.shared.write(saved["state"], saved["steps"])

@@ -1,9 +1,10 @@
 """State per optimizer: a few numbers on the device, which checkpoints keep in their header."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clopt._devices.device import Buffer, Device, raw
 from clopt._dtypes import FLOAT64, DType
@@ -40,6 +41,17 @@ class SharedState:
         record = np.zeros(1, self._layout(self._memory.dtype))
         self._device.download(self._memory.buffer, 0, raw(record))
         self._device.wait()
+        return self._decoded(record)
+
+    def snapshot(self) -> Callable[[], dict[str, float]]:
+        """Copy the numbers on the device, without waiting. The result reads that copy."""
+        if not self._memory:
+            return dict
+        layout = self._layout(self._memory.dtype)
+        copy = self._device.array(self._memory.buffer, layout.itemsize, np.uint8).copy()
+        return lambda: self._decoded(copy.get().view(layout))
+
+    def _decoded(self, record: NDArray[Any]) -> dict[str, float]:
         held, values = int(record["counter"]["held"][0]), record["values"][0].tolist()
         each = zip(self.names, self._bits, values, strict=True)
         return {name: value for name, bit, value in each if held >> bit & 1}

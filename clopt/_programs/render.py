@@ -1,4 +1,4 @@
-"""The one Jinja environment, through which all OpenCL C is made."""
+"""Rendering templates with Jinja, through which all OpenCL C is made."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,15 +13,18 @@ from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 
 from clopt._errors import BuildError
-from clopt._programs.source import Source, mark
+from clopt._programs.marks import INCLUDE, MARK, SECTION, SOFT, mark
+from clopt._programs.source import Source
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package once installed, and beside it in a checkout.
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
-SECTION = "\x01"  # what {% per level %} leaves in the text, before the level's name
-
-_VECTOR = re.compile(r"(u?char|u?short|u?int|u?long|float|double|half|vload|vstore)N(?=\b|_)")
+# How templates write a type or a function for vectors, as in floatN and convert_ushortN_sat.
+_VECTOR = re.compile(
+    r"(?<![^\W_])(u?char|u?short|u?int|u?long|float|double|half|vload|vstore)N(?![^\W_])"
+)
+_NEEDLESS_END = re.compile(f"^{SOFT}{MARK.pattern}\n", re.MULTILINE)
 
 
 class _Marks(Extension):
@@ -46,36 +49,78 @@ class _Marks(Extension):
         return nodes.Output([nodes.TemplateData(f"{SECTION}{level}{where}\n")], lineno=line)
 
 
+class _WholeLines(Extension):
+    """For rules: every line with C on it ends, even if a tag is the last thing on it.
+
+    Jinja drops the line end after a tag. A // comment would then swallow the next line. Which
+    branch is taken is not known here, so it adds soft line ends wherever one may be missing.
+    """
+
+    priority = _Marks.priority - 1  # So the line ends that it adds get their marks.
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        unfinished = None  # the last line so far whose C a tag has cut short
+        for token in stream:
+            tag = stream.current.value if token.type == "block_begin" else None
+            starts = tag or token.type in ("data", "variable_begin")
+            if unfinished and starts and (token.lineno > unfinished or tag == "endfor"):
+                yield Token(unfinished, "data", f"{SOFT}\n")
+            if tag == "include":
+                where = mark(Path(stream.filename or "").as_posix(), token.lineno)
+                yield Token(token.lineno, "data", INCLUDE + where)
+            yield token
+            if token.type == "variable_end":
+                unfinished = token.lineno
+            elif token.type == "data" and not token.value.endswith("\n"):
+                unfinished = token.lineno + token.value.count("\n")
+        if unfinished:
+            yield Token(unfinished, "data", f"{SOFT}\n")
+
+
 def _users_template(name: str) -> tuple[str, str, Callable[[], bool]] | None:
     path = Path(name)
     if not (path.is_absolute() and path.is_file()):
         return None
-    text = path.read_text("utf-8-sig")
-    # The last line needs its newline to get its mark.
-    return text + "\n", name, lambda: path.is_file() and path.read_text("utf-8-sig") == text
+    content = path.read_bytes()
+    return _decoded(name, content), name, lambda: path.is_file() and path.read_bytes() == content
+
+
+def _decoded(name: str, content: bytes) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise BuildError(f"{name}:{line}: this is not UTF-8; save the file as UTF-8") from None
+    # Marks are made of these characters. UTF-16 has NULs, and may otherwise pass for UTF-8.
+    if found := re.search(f"[\0{SECTION}{INCLUDE}{SOFT}]", text):
+        line = len(text[: found.end()].encode().splitlines())
+        raise BuildError(
+            f"{name}:{line}: this has the control character U+{ord(found[0]):04X}, as a file in "
+            "UTF-16 does; save it as UTF-8"
+        )
+    return text
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(*extensions: type[Extension]) -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.FunctionLoader(_users_template), jinja2.FileSystemLoader(KERNELS)]
         ),
         undefined=jinja2.StrictUndefined,
-        extensions=[_Marks],
+        extensions=[_Marks, *extensions],
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
 
 
-def fragment(template: str, context: Mapping[str, object]) -> str:
-    """Text for use inside another template. Its lines keep their marks."""
+def _rendered(environment: jinja2.Environment, template: str, context: Mapping[str, object]) -> str:
     try:
-        return _environment().get_template(template).render(context)
+        return environment.get_template(template).render(context)
     except jinja2.TemplateSyntaxError as error:
         raise BuildError(f"{error.filename}:{error.lineno}: {error.message}") from None
-    except jinja2.TemplateError as error:
+    except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
         places = [
             f"{frame.f_code.co_filename}:{line}"
             for frame, line in walk_tb(error.__traceback__)
@@ -84,6 +129,12 @@ def fragment(template: str, context: Mapping[str, object]) -> str:
         raise BuildError(f"{places[-1] if places else template}: {error}") from error
 
 
+def rule(template: str, context: Mapping[str, object]) -> str:
+    """An optimizer's rule, for use inside a kernel's template. Its lines keep their marks."""
+    text = _rendered(_environment(_WholeLines), template, context)
+    return _NEEDLESS_END.sub("", text).replace(SOFT, "")
+
+
 def render(template: str, context: Mapping[str, object], width: int = 4) -> Source:
     """A whole program. Templates write `floatN` for a vector of `width` lanes."""
-    return Source(_VECTOR.sub(rf"\g<1>{width}", fragment(template, context)))
+    return Source(_VECTOR.sub(rf"\g<1>{width}", _rendered(_environment(), template, context)))

@@ -2,59 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
-from clopt._errors import BuildError
+from clopt._programs.marks import MARK, origin_of
+from clopt._programs.tokens import TOKEN
 
-# While text is being rendered, each line ends in a mark: its place in `_origins`, between NULs.
-_MARK = re.compile("\0(\\d+)\0")
-_origins: list[tuple[str, int]] = []
-
-_COMMENT = re.compile(r"//[^\n\0]*|/\*.*?\*/", re.DOTALL)
-ASSIGNED = re.compile(r"\b(\w+)\s*(?:[-+*/]?=(?!=)|\+\+|--)")
-_PLACE = re.compile(r"(?:<[\w ]+>|\S+?):(\d+):\d+:?")
-_DEFINED = re.compile(
-    r"^(?:static [\w *]*?(\w+)\(|#define (\w+)|(?:}|typedef \w+) (\w+);)", re.MULTILINE
-)
-
-
-def mark(file: str, line: int) -> str:
-    origin = (file, line)
-    _origins.append(origin)
-    # Another thread may have appended since.
-    return f"\0{next(k for k in reversed(range(len(_origins))) if _origins[k] is origin)}\0"
-
-
-def origin_of(marked: str) -> tuple[str, int] | None:
-    """The file and line at which the first line of this text was written."""
-    found = _MARK.search(marked)
-    return _origins[int(found[1])] if found else None
-
-
-def where(marked: str) -> str:
-    return "{}:{}".format(*origin_of(marked) or ("the rule", 1))
-
-
-def unmarked(marked: str) -> str:
-    return _MARK.sub("", marked).strip()
-
-
-def until_closed(marked: str) -> int:
-    """How far it is to the parenthesis that closes one before the text."""
-    depth = 1
-    for index, character in enumerate(marked):
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return index
-    raise BuildError(f"{where(marked)}: a parenthesis is not closed")
-
-
-def without_comments(marked: str) -> str:
-    return _COMMENT.sub(lambda found: "".join(re.findall("\0\\d+\0\n", found[0])), marked)
-
-
-def words(code: str) -> frozenset[str]:
-    """The identifiers that this code mentions."""
-    return frozenset(re.findall(r"\b[A-Za-z_]\w*", without_comments(code)))
+_PLACE = re.compile(r"(?:<[\w ]+>|\S+?):(\d+):\d+:?")  # in a compiler's log
 
 
 @dataclass(frozen=True)
@@ -92,7 +45,7 @@ def _paragraphs(marked: str) -> list[list[_Line]]:
     paragraphs: list[list[_Line]] = [[]]
     depth = 0
     for raw in marked.split("\n"):
-        text, lines = unmarked(raw), paragraphs[-1]
+        text, lines = MARK.sub("", raw).strip(), paragraphs[-1]
         if not text:
             if lines and depth == 0:
                 paragraphs.append([])
@@ -103,8 +56,7 @@ def _paragraphs(marked: str) -> list[list[_Line]]:
         if closes and lines and not lines[-1].text:
             lines.pop()
         lines.append(_Line("    " * (depth - closes) + text, origin_of(raw)))
-        code = without_comments(text)
-        depth += sum(map(code.count, "{(")) - sum(map(code.count, "})"))
+        depth += sum(map(_texts(text).count, "{(")) - sum(map(_texts(text).count, "})"))
     return [lines for lines in paragraphs if lines]
 
 
@@ -113,9 +65,26 @@ def _needed(paragraphs: list[list[_Line]]) -> list[list[_Line]]:
     distinct = {_join(lines): lines for lines in paragraphs}
     kept = []
     used: set[str] = set()
-    for text, lines in reversed(distinct.items()):
-        defined = set(map("".join, _DEFINED.findall(text)))
+    for lines in reversed(distinct.values()):
+        defined = {name for line in lines if (name := _defined_by(line.text))}
         if not defined or defined & used:
             kept.append(lines)
-            used |= words(text)
+            used.update(word for line in lines for word in _texts(line.text))
     return kept[::-1]
+
+
+def _defined_by(line: str) -> str | None:
+    """The helper function, macro or type that this line names, if it is not indented."""
+    match () if line.startswith(" ") else _texts(line):
+        case ("static", *rest) if "(" in rest:
+            return rest[rest.index("(") - 1]
+        case ("#", "define", name, *_) | ("}", name, ";") | ("typedef", _, name, ";"):
+            return name
+    return None
+
+
+@lru_cache(4096)
+def _texts(line: str) -> tuple[str, ...]:
+    """The texts of a line's tokens. Most lines recur in many programs."""
+    tokens = TOKEN.finditer(line.strip())
+    return tuple(found[0] for found in tokens if found.lastgroup not in ("space", "comment"))

@@ -1,18 +1,13 @@
 """Finding a rule's call of `orthogonalize`, which divides its section in two."""
 
-import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from clopt._errors import BuildError
-from clopt._programs import source
+from clopt._programs.tokens import Token, closing, is_call, names, outermost, split_at_commas
+from clopt._rules.statements import LOOPS, assigned, statements
 
 # What the kernels call the argument, and the result.
 ARGUMENT, RESULT = "_argument", "_orthogonal"
-
-CALL = re.compile(r"\borthogonalize\s*\(")
-_OWN = re.compile(r"#\s*define\s+orthogonalize\b")
-_BOUNDARY = re.compile(r"[(){};,]|^[ \t]*#.*\n", re.MULTILINE)
-_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)f?")
 
 
 class Iteration(NamedTuple):
@@ -26,62 +21,57 @@ class Iteration(NamedTuple):
 
 
 class Call(NamedTuple):
-    before: str  # the statements above the call's own
-    argument: str
+    name: Token
+    before: Sequence[Token]  # the statements above the call's own
+    argument: Sequence[Token]
     iteration: Iteration
-    after: str  # from that statement on, with the result in the call's place
-    rest: str  # from the call on, for its line's mark
+    after: Sequence[Token]  # from that statement on, with the result in the call's place
 
 
-def calls_ours(rule: str) -> bool:
-    bare = source.without_comments(rule)
-    return bool(CALL.search(bare)) and not _OWN.search(bare)
+def find(tokens: Sequence[Token], *functions: str) -> int | None:
+    """The index of the first call of one of these functions."""
+    calls = (k for k, token in enumerate(tokens) if token.text in functions and is_call(tokens, k))
+    return next(calls, None)
 
 
-def call_in(code: str) -> Call | None:
-    if not (found := CALL.search(code := source.without_comments(code))):
+def statement_around(tokens: Sequence[Token], index: int) -> tuple[int, int]:
+    """Where the outermost statement that holds this token starts, and where it ends."""
+    start = end = 0
+    for statement in statements(tokens):
+        if end <= index:
+            start, end = end, end + len(statement)
+    return start, end
+
+
+def call_in(tokens: Sequence[Token]) -> Call | None:
+    if (index := find(tokens, "orthogonalize")) is None:
         return None
-    rest = code[found.end() :]
-
-    def refuse(reason: str) -> BuildError:
-        return BuildError(f"{source.where(rest)}: orthogonalize() {reason}")
-
-    start, alone = _statement(code[: found.start()])
-    if not alone or re.search(r"\b(for|while|do)\b", code[start : found.start()]):
-        raise refuse("needs a statement of its own, outside any braces or loop")
-    length = source.until_closed(rest)
-    argument, *more = _arguments(rest[:length])
-    if CALL.search(argument):
-        raise refuse("can be called only once in a rule")
-    if source.ASSIGNED.search(argument):
-        raise refuse("cannot assign in its argument; do that on the line above")
-    if not source.words(argument) or len(more) > len(Iteration._fields):
-        raise refuse(f"takes the elements, and then perhaps {', '.join(Iteration._fields)}")
-    settings: list[float | str] = []
-    for text in map(source.unmarked, more):
-        if not ((number := _NUMBER.fullmatch(text)) or text.isidentifier()):
-            raise refuse(f"takes a number or a hyperparameter's name, not {text!r}")
-        settings.append(float(number[1]) if number else text)
-    after = code[start : found.start()] + RESULT + rest[length + 1 :]
-    return Call(code[:start], argument, Iteration(*settings), after, rest)
+    name, end = tokens[index], closing(tokens, index + 1)
+    start, _ = statement_around(tokens, index)
+    statement = tokens[start:]
+    enclosing = {statement[k].text for k in outermost(statement) if k < index - start}
+    if enclosing & {"{", ",", *LOOPS}:
+        raise name.error("orthogonalize() needs a statement of its own, outside any braces or loop")
+    argument, *more = split_at_commas(tokens[index + 2 : end])
+    if find(argument, "orthogonalize") is not None:
+        raise name.error("orthogonalize() can be called only once in a rule")
+    if list(assigned(argument)):
+        raise name.error("orthogonalize() cannot assign in its argument; do that on the line above")
+    if not names(argument) or len(more) > len(Iteration._fields):
+        others = ", ".join(Iteration._fields)
+        raise name.error(f"orthogonalize() takes the elements, and then perhaps {others}")
+    iteration = Iteration(*(_setting(name, each) for each in more))
+    after = [*tokens[start:index], name._replace(text=RESULT), *tokens[end + 1 :]]
+    return Call(name, tokens[:start], argument, iteration, after)
 
 
-def _statement(code: str) -> tuple[int, bool]:
-    """Where the last one starts, and whether no brace is open and no comma has divided it."""
-    start, braces, parentheses, divided = 0, 0, 0, False
-    for found in _BOUNDARY.finditer(code):
-        braces += (found[0] == "{") - (found[0] == "}")
-        parentheses += (found[0] == "(") - (found[0] == ")")
-        if not (braces or parentheses or found[0] == ")"):
-            start, divided = (start, True) if found[0] == "," else (found.end(), False)
-    return start, not (braces or divided)
-
-
-def _arguments(text: str) -> list[str]:
-    arguments: list[str] = []
-    for part in text.split(","):
-        if arguments and arguments[-1].count("(") > arguments[-1].count(")"):
-            arguments[-1] += "," + part
-        else:
-            arguments.append(part)
-    return arguments
+def _setting(call: Token, tokens: Sequence[Token]) -> float | str:
+    if [token.kind for token in tokens] == ["name"]:
+        return tokens[0].text
+    try:
+        return float("".join(token.text for token in tokens).removesuffix("f"))
+    except ValueError:
+        text = " ".join(token.text for token in tokens)
+        raise call.error(
+            f"orthogonalize() takes a number or a hyperparameter's name, not {text!r}"
+        ) from None

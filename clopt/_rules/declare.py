@@ -95,6 +95,13 @@ class LaterHyper(Hyper):
     """One that an optimizer gained after a release, so that old checkpoints lack it."""
 
 
+class Stacking(LaterHyper):
+    """The hyperparameter `stacked`: True, False, or None for a user who has not said."""
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return None if value is None else _checks.flag(name, value)
+
+
 def _optional(name: str, value: Any, default: Any, interval: str) -> float | None:
     return None if value is None and default is None else _checks.number(name, value, interval)
 
@@ -138,6 +145,7 @@ class Declaration:
     states: Mapping[str, State]
     check: Callable[[Mapping[str, Any]], None]
     constants: Callable[[Mapping[str, Any]], Mapping[str, float]]
+    needs_small_steps: bool  # The rule cannot start if its first, tiny steps are rounded away.
 
     def __post_init__(self) -> None:
         if "lr" not in self.hyperparameters:

@@ -24,7 +24,7 @@ from clopt._rules.passes import AxisPass, ElementPass, LinePass, Pass, TensorPas
 from clopt._rules.tensor_rule import StoredState, TensorRule
 
 _GEOMETRY = tuple(f"{level}_{part}" for level in LINES for part in ("length", "inner"))
-_EMPTY = Section("tensor", "", (), (), "")
+_EMPTY = Section("tensor")
 
 
 class Phase(NamedTuple):

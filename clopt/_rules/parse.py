@@ -1,23 +1,19 @@
 """Reading a rule's template: its sections, and the reductions that divide it into passes."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from clopt._errors import BuildError
-from clopt._programs import render, source
+from clopt._programs.marks import SECTION
+from clopt._programs.tokens import Token, closing, joined, names, split_at_commas, tokenize
 from clopt._rules import calls
-from clopt._rules.axes import LINES
 from clopt._rules.calls import Iteration
 from clopt._rules.declare import LEVELS, RESERVED, Level
+from clopt._rules.macros import preprocessed
+from clopt._rules.statements import LOOPS, assigned, declarations
 
-_REDUCTION = re.compile(r"\b(sum|mean|norm)\s*\(")
-_SCALAR = re.compile(r"\bscalar\s+(\w+)\s*[=;]")
-_DECLARED = re.compile(r"\b(?:real|scalar|float|double|u?int)\s+(\w+)\s*[=;,]")
-_LITERAL = re.compile(r"(?<![\w.])((?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
-_END_OF_LINE = re.compile("\0\\d+\0\n")
+_REDUCTIONS = ("sum", "mean", "norm")
 
 
 class Reduction(NamedTuple):
@@ -32,142 +28,128 @@ class Reduction(NamedTuple):
 @dataclass(frozen=True)
 class Section:
     level: Level
-    code: str
-    reductions: tuple[Reduction, ...]
-    scalars: tuple[str, ...]  # what it declares for later sections
-    where: str
+    code: str = ""
+    reductions: tuple[Reduction, ...] = ()
+    scalars: tuple[str, ...] = ()  # what it declares for later sections
+    where: str = ""
     iteration: Iteration | None = None  # It stands for a call of orthogonalize, and takes its norm.
+    # Of the code, and of the reductions' arguments. Their texts are compared in their place.
+    tokens: Sequence[Token] = field(default=(), compare=False)
+    reduced: Sequence[Token] = field(default=(), compare=False)
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return source.words(self.code) | self.reduced_words
+        return names(self.tokens) | self.reduced_words
 
     @cached_property
     def reduced_words(self) -> frozenset[str]:
-        return source.words(" ".join(each.argument for each in self.reductions))
+        return names(self.reduced)
 
 
 def words_of(sections: Iterable[Section]) -> frozenset[str]:
     return frozenset().union(*(section.words for section in sections))
 
 
-def require_order(sections: Iterable[Section], levels: Mapping[str, Level]) -> None:
-    """Refuse a rule that passes could not run as it is written. `levels` is its state."""
-    levels = {"p": "element", "g": "element", **levels}
-    unset = {name for name, level in levels.items() if level in LINES}
-    by_elements: set[str] = set()
-    elements_seen = iterated = False
-    for section in sections:
-        level, words = section.level, source.words(section.code)
-        own = {name for name in words if levels.get(name) == level}
-        unset -= own
-        if stray := unset & section.words:
-            _fail(section, f"{min(stray)} is used before the section that updates it")
-        if level == "element":
-            _refuse_hiding(section, own - {"g"})
-            by_elements |= words
-            elements_seen = True
-            continue
-        visible = {level, "optimizer"} | (set() if level == "optimizer" else {"tensor"})
-        if stray := {name for name in words if levels.get(name, level) not in visible}:
-            _fail(section, f"{min(stray)} is not one number here; take its sum, mean or norm")
-        if stray := own & by_elements:
-            _fail(section, f"{min(stray)} changes after elements used it; keep a copy for them")
-        if level in LINES and elements_seen:
-            _fail(section, f"a section per {level} must come before any per element")
-        if iterated and section.iteration:
-            _fail(section, "orthogonalize() can be called only once in a rule")
-        if iterated and level == "optimizer":
-            _fail(section, "a section per optimizer must come before orthogonalize()")
-        iterated |= section.iteration is not None
-        levels |= dict.fromkeys(section.scalars, level)
-
-
-def _refuse_hiding(section: Section, stored: set[str]) -> None:
-    """A variable of such a name would be stored in its place."""
-    code = source.without_comments(section.code)
-    for found in _DECLARED.finditer(code):
-        before = code[: found.start()]
-        if found[1] in stored and before.count("{") == before.count("}"):
-            raise BuildError(
-                f"{source.where(code[found.start() :])}: {found[1]} is declared already, and is "
-                "stored for you; assign to it without a type, or use another name"
-            )
-
-
-def _fail(section: Section, message: str) -> None:
-    raise BuildError(f"{section.where}: {message}")
-
-
 @lru_cache(256)
 def parse(marked: str, single: bool) -> tuple[Section, ...]:
     """With `single`, literals become float32, so that one rule serves both precisions."""
+    tokens = preprocessed(tokenize(marked))
     if single:
-        marked = _LITERAL.sub(r"\1f", marked)
-    opening, *parts = marked.split(render.SECTION)
+        tokens = list(map(_in_single_precision, tokens))
+    if tokens and tokens[0].kind != "section":
+        tokens.insert(0, tokens[0]._replace(kind="section", text=f"{SECTION}element"))
+    starts = [index for index, token in enumerate(tokens) if token.kind == "section"]
     sections: list[Section] = []
-    iterates = calls.calls_ours(marked)
-    bodies = [("element", opening, opening)]
-    bodies += [(part.partition("\0")[0], part.partition("\n")[2], part) for part in parts]
-    for level, code, marked_part in bodies:
-        if level not in LEVELS:
-            raise BuildError(
-                f"{source.where(marked_part)}: per {level}: use one of {', '.join(LEVELS)}"
-            )
-        where = source.where(marked_part)
-        while iterates and (call := calls.call_in(code)):
-            if level != "element":
-                raise BuildError(
-                    f"{source.where(call.rest)}: orthogonalize() belongs in a section per element"
-                )
-            sections += [_section(level, call.before, where, ()), _iteration(call)]
-            code = call.after
-        if source.words(code):
-            sections.append(_section(level, code, where, sections))
+    for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
+        sections += _sections(tokens[start], tokens[start + 1 : end], sections)
     return tuple(sections)
 
 
-def _iteration(call: calls.Call) -> Section:
-    where = source.where(call.rest)
-    _section("element", call.argument + call.rest, where, ())  # It may have a sum or a mean.
-    argument = f"{calls.ARGUMENT} = {call.argument}"
-    norm = Reduction(f"{calls.ARGUMENT}_norm", "norm", argument, _end_of_line(call.rest))
-    return Section("tensor", "", (norm,), (), where, call.iteration)
+def _in_single_precision(token: Token) -> Token:
+    text = token.text.lower()
+    fraction_or_exponent = "p" in text if text.startswith("0x") else "." in text or "e" in text
+    if token.kind == "number" and fraction_or_exponent and text[-1] in "0123456789.":
+        return token._replace(text=f"{token.text}f")
+    return token
 
 
-def _end_of_line(marked: str) -> str:
-    return found[0] if (found := _END_OF_LINE.search(marked)) else "\n"
-
-
-def _section(level: Level, code: str, where: str, earlier: Iterable[Section]) -> Section:
+def _sections(tag: Token, code: Sequence[Token], earlier: Sequence[Section]) -> list[Section]:
+    """What follows one {% per %} tag. A call of orthogonalize makes three sections of it."""
+    level = tag.text.removeprefix(SECTION)
+    if level not in LEVELS:
+        raise tag.error(f"per {level}: use one of {', '.join(LEVELS)}")
+    if call := calls.call_in(code):
+        if level != "element":
+            raise call.name.error("orthogonalize() belongs in a section per element")
+        return [*_sections(tag, call.before, ()), _iteration(call), *_sections(tag, call.after, ())]
+    if not code:
+        return []
     if level == "element":
-        if found := _REDUCTION.search(bare := source.without_comments(code)):
-            raise BuildError(
-                f"{source.where(bare[found.start() :])}: {found[1]}() belongs in a section per "
-                "tensor, row, column, matrix or optimizer"
-            )
-        return Section(level, code, (), (), where)
-    code = source.without_comments(code)
+        _refuse_reductions(code)
+        return [Section(level, _lines(code), where=tag.where, tokens=code)]
     # Sums over all tensors have the same names for each, whatever others it takes.
     shared = level == "optimizer"
     count = sum(len(s.reductions) for s in earlier if (s.level == "optimizer") == shared)
+    code, reductions, reduced = _without_reductions(code, "_total" if shared else "", count)
+    scalars = [each.name for each in declarations(code) if each.is_scalar]
+    for name in scalars:
+        if name.text in RESERVED:
+            raise name.error(f"kernels cannot use the name {name.text!r}; rename it")
+    exported = tuple(name.text for name in scalars)
+    return [Section(level, _lines(code), reductions, exported, tag.where, None, code, reduced)]
+
+
+def _lines(code: Sequence[Token]) -> str:
+    return f"{joined(code)}{code[-1].mark}\n"
+
+
+def _refuse_reductions(code: Sequence[Token]) -> None:
+    if (index := calls.find(code, *_REDUCTIONS)) is not None:
+        raise code[index].error(
+            f"{code[index].text}() belongs in a section per tensor, row, column, matrix or "
+            "optimizer"
+        )
+
+
+def _iteration(call: calls.Call) -> Section:
+    _refuse_reductions(call.argument)
+    target = call.name._replace(text=calls.ARGUMENT)
+    argument = [target, *call.argument]
+    stored = f"{calls.ARGUMENT} = {joined(call.argument)}"
+    norm = Reduction(f"{calls.ARGUMENT}_norm", "norm", stored, f"{argument[-1].mark}\n")
+    return Section("tensor", "", (norm,), (), call.name.where, call.iteration, (), argument)
+
+
+def _without_reductions(
+    code: Sequence[Token], prefix: str, count: int
+) -> tuple[Sequence[Token], tuple[Reduction, ...], Sequence[Token]]:
+    """The code with a name in each reduction's place, the reductions, and their arguments."""
     reductions: list[Reduction] = []
-    while found := _REDUCTION.search(code):
-        rest = code[found.end() :]
-        length = source.until_closed(rest)
-        changed = source.ASSIGNED.findall(code[: found.start()])
-        if early := source.words(rest[:length]).intersection(changed):
-            raise BuildError(
-                f"{source.where(rest)}: {found[1]}() is taken before its section runs, and so "
-                f"before {min(early)} is set; start another section above this line"
-            )
-        name = f"{'_total_' * shared}{found[1]}_{count + len(reductions)}"
-        reductions.append(Reduction(name, found[1], rest[:length], _end_of_line(rest)))
-        code = code[: found.start()] + name + rest[length + 1 :]
-    outermost = code
-    while (fewer := re.sub(r"\{[^{}]*\}|\([^()]*\)", "", outermost)) != outermost:
-        outermost = fewer
-    scalars = tuple(_SCALAR.findall(outermost))
-    if taken := RESERVED.intersection(scalars):
-        raise BuildError(f"{where}: kernels cannot use the name {min(taken)!r}; rename it")
-    return Section(level, code, tuple(reductions), scalars, where)
+    reduced: list[Token] = []
+    while (index := calls.find(code, *_REDUCTIONS)) is not None:
+        function, end = code[index], closing(code, index + 1)
+        argument = code[index + 2 : end]
+        _require_reducible(code, index, argument)
+        name = f"{prefix}_{function.text}_{count + len(reductions)}"
+        reductions.append(Reduction(name, function.text, joined(argument), f"{code[end].mark}\n"))
+        reduced += argument
+        code = [*code[:index], function._replace(text=name), *code[end + 1 :]]
+    return code, tuple(reductions), reduced
+
+
+def _require_reducible(code: Sequence[Token], index: int, argument: Sequence[Token]) -> None:
+    """An argument is computed in an earlier pass, which must give what C would give in place."""
+    function = code[index]
+    if not argument or len(split_at_commas(argument)) > 1 or list(assigned(argument)):
+        raise function.error(f"{function.text}() takes one expression, which assigns nothing")
+    start, end = calls.statement_around(code, index)
+    # In a loop, the lines below the call also run before it.
+    earlier = code[: end if names(code[start:index]) & LOOPS else index]
+    early = names(argument) & {earlier[k].text for k in assigned(earlier)}
+    if (inner := calls.find(argument, *_REDUCTIONS)) is not None:
+        early |= {f"the inner {argument[inner].text}()"}
+    if early:
+        raise function.error(
+            f"{function.text}() is taken before its section runs, and so before {min(early)} is "
+            "set; start another section above this line"
+        )

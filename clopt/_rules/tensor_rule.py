@@ -1,7 +1,6 @@
 """A rule as it applies to one tensor: all that decides that tensor's kernels and its state."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -17,7 +16,10 @@ from clopt._rules import parse
 from clopt._rules.axes import LINES
 from clopt._rules.calls import Iteration
 from clopt._rules.declare import C_WORDS, Declaration, Level
-from clopt._rules.parse import Section
+from clopt._rules.order import require_order
+from clopt._rules.parse import Reduction, Section
+from clopt._rules.statements import assigns_existing
+from clopt._tensors.layout import Layout
 
 
 class Structure(NamedTuple):
@@ -29,6 +31,7 @@ class Structure(NamedTuple):
     stochastic_rounding: bool
     state_dtype: str | None
     numbers: tuple[str, ...]  # the names of all that the group has to offer
+    stacked: bool | None  # whether only a weight's last two axes are its matrix
 
 
 def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Structure:
@@ -41,6 +44,7 @@ def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Struct
         options["stochastic_rounding"],
         options["state_dtype"],
         tuple(declaration.numbers(options)),
+        None if members.get("stacked") is None else bool(members["stacked"]),
     )
 
 
@@ -62,6 +66,7 @@ class TensorRule:
     states: tuple[StoredState, ...]
     numbers: tuple[str, ...]  # what the kernels read of the group's, in order
     shared: tuple[str, ...] = ()  # the states per optimizer that it mentions
+    stacked: bool = False  # Each matrix of the last two axes is orthogonalized by itself.
 
     @cached_property
     def iteration(self) -> Iteration | None:
@@ -80,10 +85,14 @@ class TensorRule:
 def _across(sections: Iterable[Section]) -> tuple[Section, ...]:
     """The sections per optimizer, as those of a tensor that is handed its sums."""
     return tuple(
-        replace(s, level="tensor", reductions=tuple(r._replace(argument="") for r in s.reductions))
+        replace(s, level="tensor", reductions=tuple(map(_handed, s.reductions)), reduced=())
         for s in sections
         if s.level == "optimizer"
     )
+
+
+def _handed(reduction: Reduction) -> Reduction:
+    return reduction._replace(argument="")
 
 
 def stored_state(
@@ -101,10 +110,11 @@ def stored_state(
 def sections_of(
     template: str, structure: Structure, dtype: DType, matrix: bool
 ) -> tuple[Section, ...]:
-    text = render.fragment(template, {**dict(structure.flags), "matrix": matrix})
+    texts = [render.rule(template, {**dict(structure.flags), "matrix": matrix})]
     if structure.averages:
-        text += render.fragment("step/ema.cl.j2", {})
-    return parse.parse(text, arithmetic(dtype) == FLOAT32)
+        texts.append(render.rule("step/ema.cl.j2", {}))
+    single = arithmetic(dtype) == FLOAT32
+    return tuple(section for text in texts for section in parse.parse(text, single))
 
 
 @lru_cache(256)
@@ -123,7 +133,14 @@ def tensor_rule(
     words = parse.words_of(sections)
     names = [name for name in declaration.all_states if name in words]
     states = tuple(stored_state(declaration, structure, name, dtype) for name in names)
-    parse.require_order(sections, {state.name: state.per for state in states})
+    numbers = {*structure.numbers, "step", "numel"}
+    require_order(sections, {state.name: state.per for state in states}, numbers)
+    if not any(assigns_existing(section.tokens, "p") for section in sections):
+        which = "two or more axes" if matrix else "fewer than two axes"
+        raise BuildError(
+            f"{declaration.template}:1: for a weight of {which} with these options, the rule "
+            "never assigns to p, and so would move nothing; if that is meant, write p = p;"
+        )
     return TensorRule(
         sections,
         arithmetic(dtype),
@@ -131,6 +148,7 @@ def tensor_rule(
         tuple(state for state in states if state.per != "optimizer"),
         _numbers(declaration, structure, words, states),
         tuple(state.name for state in states if state.per == "optimizer"),
+        bool(structure.stacked) and any(section.iteration for section in sections),
     )
 
 
@@ -173,6 +191,27 @@ def _require_iterable(section: Section, structure: Structure, matrix: bool) -> N
             )
 
 
+def require_suitable(
+    label: str, layout: Layout, declaration: Declaration, structure: Structure
+) -> None:
+    """Raise ValueError if a group with this structure would train the weight wrongly."""
+    shape, name = layout.shape, declaration.name
+    rule = tensor_rule(declaration, structure, layout.dtype, len(shape) >= 2)
+    if rule.iteration and len(shape) == 3 and structure.stacked is None:
+        declare = f'add "stacked": Hyper(False) to {name}.hyperparameters, and '
+        raise ValueError(
+            f"{label} has shape {shape}, which may be a stack of matrices or a convolution's "
+            f"kernel; {'' if 'stacked' in declaration.hyperparameters else declare}give its group "
+            "stacked=True for a stack, as of experts, or stacked=False for a convolution"
+        )
+    rounds_to_nearest = structure.master_bits == 16 and not structure.stochastic_rounding
+    if declaration.needs_small_steps and layout.dtype.itemsize == 2 and rounds_to_nearest:
+        raise ValueError(
+            f"{label} is {layout.dtype.name}, and with master_bits=16 {name}'s first steps would "
+            "be rounded away, so it would never move; pass stochastic_rounding=True, or more bits"
+        )
+
+
 def settings_of(iteration: Iteration, members: Mapping[str, Any]) -> Settings:
     """The call's arguments as they are for one group."""
 
@@ -186,14 +225,16 @@ def settings_of(iteration: Iteration, members: Mapping[str, Any]) -> Settings:
     return Settings(steps, (a, b, c), _checks.number(*value(iteration.eps), _checks.NOT_NEGATIVE))
 
 
-def always_kept(
-    declaration: Declaration, structure: Structure, dtype: DType, matrix: bool
-) -> frozenset[str]:
-    """The states that no option turns off."""
-    kept = frozenset(s.name for s in tensor_rule(declaration, structure, dtype, matrix).states)
-    for value in (False, True):
-        flags = tuple((name, value) for name, _ in structure.flags)
-        other = structure._replace(flags=flags, averages=False)
-        with suppress(BuildError):  # A rule need not work with options that are not in use.
-            kept &= parse.words_of(sections_of(declaration.template, other, dtype, matrix))
-    return kept
+def possible_states(
+    declaration: Declaration, structure: Structure, layout: Layout
+) -> Iterator[frozenset[str]]:
+    """The states that a weight's rule would have with one flag changed, with none, or with all."""
+    flags = dict(structure.flags)
+    edits = [{name: not value} for name, value in flags.items()]
+    for edit in [*edits, dict.fromkeys(flags, False), dict.fromkeys(flags, True)]:
+        other = structure._replace(flags=tuple((flags | edit).items()), averages=False)
+        try:
+            rule = tensor_rule(declaration, other, layout.dtype, len(layout.shape) >= 2)
+        except BuildError:  # A rule need not work with options that are not in use.
+            continue
+        yield frozenset(state.name for state in rule.states)

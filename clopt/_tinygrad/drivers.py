@@ -14,6 +14,7 @@ from clopt._devices import driver
 from clopt._devices.borrowed import loader_library
 from clopt._devices.choice import default_queue
 from clopt._devices.opencl import Queue
+from clopt._devices.signals import handlers_kept
 
 _api: Any = opencl
 _CLDevice: Any = ops_cl.CLDevice
@@ -42,10 +43,11 @@ def stand_by() -> None:
     open_device = _CLDevice.__init__
 
     def open_any_device(self: Any, *arguments: Any) -> None:
-        if _CLDevice.device_ids is None:
-            driver.platforms()  # If the two share a loader, its first call settles what it sees.
-            if not _finds_a_device():
-                offer(default_queue())
-        open_device(self, *arguments)
+        with handlers_kept():
+            if _CLDevice.device_ids is None:
+                driver.platforms()  # If the two share a loader, its first call settles its list.
+                if not _finds_a_device():
+                    offer(default_queue())
+            open_device(self, *arguments)
 
     _CLDevice.__init__ = open_any_device

@@ -157,6 +157,23 @@ def _refuse(*_: object, **__: object) -> None:
     raise RuntimeError("clopt's kernels have no second derivative; use tinygrad's own there")
 
 
+def _refuse_gradient(_: object) -> None:
+    raise RuntimeError(
+        "clopt's cross_entropy has no gradient for its targets or class weights, and a tensor "
+        "that they depend on is being trained; detach them"
+    )
+
+
+_no_gradient = Stub(_refuse_gradient)
+
+
+def _missing_gradient(tensor: Tensor, after: Tensor) -> UOp | None:
+    if not tensor.is_floating_point():
+        return None
+    missing = Tensor.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return _no_gradient.schedule([missing], [after])[0].uop
+
+
 def with_gradient(
     value: Tensor, source: Tensor, saved: Sequence[Tensor], gradient: Callable[..., Tensor]
 ) -> Tensor:
@@ -167,7 +184,9 @@ def with_gradient(
 
     def backward(upstream: UOp, call: UOp) -> tuple[UOp | None, ...]:
         grad = gradient(Tensor(upstream), *map(Tensor, call.src[3:]))
-        return None, grad.uop, *[None] * len(saved)
+        # saved[0] is the source. tinygrad runs the others' stubs only if their results are used.
+        others = (_missing_gradient(each, grad) for each in saved[1:])
+        return None, grad.uop, None, *others
 
     return value.call(source, *saved, fxn=value.uop.param_like(0), grad_fxn=backward)
 

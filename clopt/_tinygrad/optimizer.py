@@ -28,6 +28,7 @@ class TinygradOptimizer(optim.Optimizer):
     _kind: ClassVar[type[Optimizer]]
 
     def __init__(self, params: Any, lr: Rate = DEFAULT, *positional: Any, **options: Any) -> None:
+        options |= {} if lr is DEFAULT else {"lr": lr}
         state_device, options = translated(self._kind, positional, options)
         self.params, self.buffers = [], []
         seen: set[int] = set()
@@ -62,7 +63,9 @@ class TinygradOptimizer(optim.Optimizer):
                 else [next(arrays) for _ in names]
             )
         self._adapter = TinygradAdapter(self._queue, self.device)
-        self._adapter.create(self._kind, groups, lr, **options)
+        self._adapter.create(self._kind, groups, **options)
+        if self._adapter.scaler:
+            self._adapter.scaler._is_recording = internals.is_capturing
         self._core, self._stepped = self._adapter.core, self._weights.arrays
         self._rate = RateTensor(self._core, self._queue, self.device)
         self._scale: Tensor | None = None
@@ -189,6 +192,7 @@ class TinygradOptimizer(optim.Optimizer):
         if not isinstance(lr, Tensor):
             self._rate.set(lr)
         elif lr is not self._rate.tensor:
+            self._rate.end_schedules()
             self.lr.assign(lr.cast(self._rate.tensor.dtype).reshape(1))
 
     def _asdict(self) -> dict[str, Any]:

@@ -54,6 +54,12 @@ class RateTensor:
         self._shares = []  # All groups are alike now, even at 0.
         self.refresh()
 
+    def end_schedules(self) -> None:
+        """Have each group that follows a schedule stay at its next rate."""
+        for group in self._core.param_groups:
+            if callable(group["lr"]):
+                group["lr"] = saved_rate(group["lr"], self._core.steps)
+
     def refresh(self) -> None:
         if self.tensor.assignable or self.tensor.replaced:
             self._show()
@@ -78,6 +84,11 @@ class RateTensor:
         return float(internals.array_of(self._queue, handle, 1, FLOAT32).get()[0])
 
     def _take(self, value: float) -> None:
+        if any(callable(group["lr"]) for group in self._core.param_groups):
+            raise TypeError(
+                "lr is a clopt schedule, and a scheduler has assigned to optimizer.lr; use one or "
+                "the other. To go over to the scheduler, first set optimizer.lr to a number"
+            )
         self._note_shares()
         for group, share in zip(self._core.param_groups, self._shares, strict=True):
             group["lr"] = value * share

@@ -13,6 +13,17 @@ from clopt._optim.template import is_built_in
 # The only values of these that clopt's LARS has.
 _LARS = {"ns_steps": 0, "ns_coefficients": None, "nesterov": False, "classic": True, "pre_wd": True}
 
+# Where tinygrad's class and the core's class of the same name have different defaults.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "LARS": {"lr": 1e-3, "weight_decay": 1e-4},
+    "Muon": {"adjust_lr_fn": "tinygrad"},
+}
+
+
+def own_defaults(kind: type[Optimizer]) -> dict[str, Any]:
+    """The defaults that this optimizer has in clopt.tinygrad, in the place of the core's."""
+    return _DEFAULTS.get(kind.__name__, {}) if is_built_in(kind) else {}
+
 
 def translated(
     kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]
@@ -21,7 +32,7 @@ def translated(
     name, built_in = kind.__name__, is_built_in(kind)
     theirs = getattr(optim, name, None) if built_in else None
     names = list(inspect.signature(theirs).parameters)[2:] if theirs else []
-    options = by_keyword(name, names, values, keywords)
+    options = own_defaults(kind) | by_keyword(name, names, values, keywords)
 
     def give(own: str, value: Any) -> None:
         if own in options:
@@ -39,6 +50,10 @@ def translated(
         give(*(("trust_coefficient", given["tcoef"]) if given["tcoef"] else ("trust_ratio", False)))
     if name == "SGD" and "classic" in given:
         give("lr_in_momentum", given["classic"])
+    if name == "Muon" and options.get("adjust_lr_fn") == "tinygrad":
+        # tinygrad adds up its gradients where the core averages them, and eps is in those units.
+        share = 1 - options.get("momentum", kind.hyperparameters["momentum"].default)
+        options.setdefault("eps", share * kind.hyperparameters["eps"].default)
     for key, only in _LARS.items() if name == "LARS" else ():
         if given.get(key, only) != only:
             raise ValueError(f"clopt's LARS has no {key}={given[key]!r}; leave it out")

@@ -12,9 +12,9 @@ from clopt._change import Action
 from clopt._devices.device import Buffer
 from clopt._devices.driver import guard
 from clopt._errors import CheckpointError
-from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint
+from clopt._optim.adapter import GLOBAL, STORAGE, Checkpoint, kept_on_load
 from clopt.torch._gradients import Gradients
-from clopt.torch._header import HEADER, VisibleHeader
+from clopt.torch._header import HEADER, VisibleHeader, VisibleNumbers
 from clopt.torch._options import plain
 from clopt.torch._state import VisibleState
 from clopt.torch._weights import Weights, require_filled
@@ -39,10 +39,11 @@ class TorchAdapter(Weights):
         self._arenas: dict[Buffer, torch.Tensor] = {}  # the state's, and the same bytes for torch
         self.captured: set[int] = set()  # weights that a graph may step at any time
         self._stepped = _Stepped(None, [], [])
-        self.most_buckets = MOST_BUCKETS if optimizer._settings["gradient_release"] else 1
         super().__init__(optimizer, *arguments)
+        self.follow_release()
         self.visible = VisibleState(self._optimizer, self.state_keys(), self._arenas)
         self._header = VisibleHeader(self._optimizer)
+        self._numbers = VisibleNumbers(self._optimizer)
 
     @abstractmethod
     def _gradient_arrays(self, grads: Mapping[int, torch.Tensor]) -> dict[int, Any]:
@@ -52,9 +53,13 @@ class TorchAdapter(Weights):
         """The rate as an array, if the step can read it without the host."""
         return None
 
-    def step(self, grad_scale: float) -> None:
+    def follow_release(self) -> None:
+        self.set_releasing(MOST_BUCKETS if self._optimizer._settings["gradient_release"] else None)
+
+    def step(self, grad_scale: float, only: Sequence[torch.Tensor] | None = None) -> None:
+        """`only` are the parameters to update, if gradient release has updated the others."""
         self.follow_options(leave_rates=not self.overrides_step)
-        grads, _alive = self._found(self._gradients)
+        grads, _alive = self._found(self._gradients if only is None else self._gradients.of(only))
         if self.overrides_step:  # It may use the weights before the core does, or after.
             self._optimizer.last_step = self.call("step", grads, grad_scale=grad_scale)
         else:
@@ -96,13 +101,15 @@ class TorchAdapter(Weights):
         if result is not None:
             self._optimizer.last_step = result
             if release := self._optimizer._release:
-                release.note_update(map(self.tensors.__getitem__, changed))
+                updated = ((k, self.tensors[k], self._gradients.labels[k]) for k in changed)
+                release.note_update(updated, self.gradient_norms)
             if self._device.capturing():
                 self.captured.update(changed)
             else:
                 self._show_step(changed, result)
         if self._runs_ahead and result is not None:
             self._header.fall_behind()
+            self._show_numbers(waits=False)
         else:
             self._show_header()
 
@@ -116,6 +123,7 @@ class TorchAdapter(Weights):
 
     def state_is_read(self) -> None:
         """Show what could not be known without waiting."""
+        self._follow_numbers()
         if (self._header.is_behind or self.captured) and not self._device.capturing():
             with torch.no_grad(), guard:
                 if unshown := self.captured - self.visible.shown:
@@ -138,6 +146,21 @@ class TorchAdapter(Weights):
 
     def _show_header(self) -> None:
         self._header.show(self.header())
+        self._show_numbers()
+
+    def _show_numbers(self, waits: bool = True) -> None:
+        if self.shared_states:
+            when: Any = "at each use" if self.captured else "now" if waits else "later"
+            self._numbers.show(self.shared_numbers(when))
+
+    def _follow_numbers(self) -> None:
+        if edits := self._numbers.edits():
+            with guard:
+                self.set_shared_numbers(edits)
+                if self._header.was_edited:
+                    self._show_numbers()
+                else:
+                    self._show_header()
 
     def follow_options(self, leave_rates: bool = False) -> None:
         """With `leave_rates`, one that is on the device is not read."""
@@ -164,13 +187,13 @@ class TorchAdapter(Weights):
 
     def follow_state(self, inherits: bool = False) -> None:
         """Take in the entries that someone replaced. If one does not fit, none is taken."""
+        self._follow_numbers()
         if replaced := self._replaced():
             self.state_is_read()
         header = self._header.found if inherits or self._all_of(replaced) else None
         progress = None
         if isinstance(header, str) and (replaced or self._header.was_edited):
             progress = self.progress_in(header)
-            self._header.warn_if_incomplete(header)
         if replaced or progress:
             self._load(Checkpoint(replaced, progress))
         elif self._header.shown is None:
@@ -224,8 +247,8 @@ class TorchAdapter(Weights):
             raise CheckpointError("there is state for a frozen weight that is on another device")
         actions: list[Action] = [optimizer.state.clear, partial(optimizer.state.update, others)]
         for group, its_saved in zip(optimizer.param_groups, saved.groups, strict=True):
-            kept = {"params", "param_names", HEADER, *STORAGE, *GLOBAL, *self.switches}
-            kept |= {"lr"} if callable(group["lr"]) else set()
+            kept = {"params", "param_names", HEADER, *GLOBAL, *self.switches, *self.shared_states}
+            kept |= kept_on_load(group)
             options = {k: copy.deepcopy(v) for k, v in its_saved.items() if k not in kept}
             if self.captured and self._rate_on_device(group["lr"]) and "lr" in options:
                 rate = group["lr"]  # A graph reads this very tensor.

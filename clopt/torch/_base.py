@@ -1,7 +1,6 @@
-"""The private side of torch.optim.Optimizer, on which GradScaler, profilers and wrappers rely."""
+"""The private side of torch.optim.Optimizer, on which schedulers, profilers and wrappers rely."""
 
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,49 +8,42 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from clopt._errors import warn
-from clopt._optim.clipping import StepResult
-from clopt._setting import Setting
 from clopt.torch._adapter import TorchAdapter
-from clopt.torch._release import Release
-from clopt.torch._release_limits import needs_all_gradients
-from clopt.torch._weights import all_params
+from clopt.torch._grad_scaler import WorksWithGradScaler
+from clopt.torch._release.hooks import Release
 
 
-class Base(torch.optim.Optimizer):
+class Base(WorksWithGradScaler):
     _adapter: TorchAdapter | None
     _release: Release | None
     _turn: AbstractContextManager[object]  # a lock, by which threads take turns
-    #: What the last step found: `.skipped` and `.grad_norm`.
-    last_step: StepResult | None
-
-    def _unscales_itself(self) -> bool:
-        """Whether GradScaler is to leave unscaling and skipping to the step.
-
-        It must for float16 gradients. Otherwise that would make Lightning refuse to clip, and
-        hide skipped steps from accelerate.
-        """
-        if isinstance(sys._getframe(2).f_locals.get("self"), torch.amp.GradScaler):
-            if self._release:
-                raise needs_all_gradients("GradScaler", "train in bfloat16, which needs none")
-            self.last_step = StepResult(None, skipped=True)  # unless it goes on to call `step`
-        halves = (p for p in all_params(self.param_groups) if p.dtype == torch.float16)
-        return any(param.requires_grad or param.grad is not None for param in halves)
-
-    _step_supports_amp_scaling = Setting(_unscales_itself)
+    _schedules: dict[int, Callable[[int], float]]  # by group, as the rates were last seen
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A scheduler announces itself only by wrapping `step`."""
-        if (
-            name == "step"
-            and hasattr(value, "_wrapped_by_lr_sched")
-            and any(callable(group["lr"]) for group in self.param_groups)
-        ):
-            warn(
-                "lr is a schedule, which a torch scheduler will fail on or overwrite; use one or "
-                "the other",
-            )
+        """A scheduler's constructor announces itself only by wrapping `step`."""
+        if name == "step" and hasattr(value, "_wrapped_by_lr_sched"):
+            self._schedules |= self._current_schedules()
+            for k, schedule in self._schedules.items():
+                self.param_groups[k].pop("initial_lr", None)  # A later scheduler would take it up.
+                self.param_groups[k]["lr"] = schedule  # CyclicLR has overwritten it by now.
+            if self._schedules:
+                raise _two_schedules(min(self._schedules))
         super().__setattr__(name, value)
+
+    def _follow_schedules(self) -> None:
+        """Note which rates are schedules. Raises if a torch scheduler has overwritten one."""
+        groups = self.param_groups
+        for k, schedule in self._schedules.items():
+            # Every scheduler leaves this key, even if it was given a wrapper of the optimizer.
+            if k < len(groups) and not callable(groups[k]["lr"]) and "initial_lr" in groups[k]:
+                groups[k]["lr"] = schedule
+                raise _two_schedules(k)
+        self._schedules = self._current_schedules()
+
+    def _current_schedules(self) -> dict[int, Callable[[int], float]]:
+        return {
+            k: group["lr"] for k, group in enumerate(self.param_groups) if callable(group["lr"])
+        }
 
     @property
     def state(self) -> Any:
@@ -86,3 +78,10 @@ class Base(torch.optim.Optimizer):
             return (wrapped if observed else func)(self, *arguments, **options)
 
         return step
+
+
+def _two_schedules(group: int) -> TypeError:
+    return TypeError(
+        f"the lr of group {group} is a clopt schedule, which a torch scheduler would overwrite; "
+        "use one or the other. To go over to the scheduler, first set optimizer.lr to a number"
+    )

@@ -12,9 +12,9 @@ def _outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def caller(name: str, frame: FrameType | None = None) -> Any:
-    """The nearest object of a class with this name whose method is running, here or at `frame`."""
-    for each in _outward(frame or inspect.currentframe()):
+def caller(name: str) -> Any:
+    """The nearest object of a class with this name whose method is running."""
+    for each in _outward(inspect.currentframe()):
         found = each.f_locals.get("self") if "self" in each.f_code.co_varnames[:1] else None
         if any(kind.__name__ == name for kind in type(found).__mro__):
             return found

@@ -11,6 +11,7 @@ from clopt._tensors.tensor import Addresses, Tensor
 from clopt.torch import _reach as reach
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._release.stand_in import StandIn
 
 _INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
 
@@ -27,6 +28,9 @@ def clip_grad_norm_(
     The norm is float32 or wider. One that is not finite leaves the gradients as they are.
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if any(isinstance(param.grad, StandIn) for param in params):
+        # torch's own function asks each stand-in for its norm, and is refused if it has to clip.
+        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, error_if_nonfinite)
     clip = _untraced_clip if torch.compiler.is_compiling() else _clip
     norm = clip(params, max_norm, float(norm_type))
     if error_if_nonfinite and not norm.isfinite():

@@ -13,6 +13,7 @@ from clopt._tensors.layout import Layout
 from clopt._tensors.tensor import Addresses
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._release.stand_in import StandIn
 
 AmongWeights: TypeAlias = Callable[[NDArray[np.uint64], NDArray[np.uint64]], NDArray[np.bool_]]
 
@@ -21,6 +22,7 @@ _MOST_SUBSETS = 512
 
 def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     """This rank's part of a gradient, as memory that holds its values."""
+    grad = grad.read("step()") if isinstance(grad, StandIn) else grad
     views.require_plain(label, grad)
     sharding.require_reduced(label, param, grad)
     grad, device = sharding.arrived(views.local(grad)), views.local(param).device
@@ -42,7 +44,7 @@ class Gradients:
         among: Sequence[int] | None = None,
     ) -> None:
         """It looks at those `among` them, or else at all."""
-        self._params, self._labels = params, labels
+        self._params, self.labels = params, labels
         self._among = range(len(params)) if among is None else among
         self._subsets: LRU[Gradients] = LRU(_MOST_SUBSETS)
         self._indices: list[int] = []  # of the weights that have one
@@ -60,13 +62,13 @@ class Gradients:
         def make() -> Gradients:
             wanted = set(key)
             among = [k for k, param in enumerate(self._params) if id(param) in wanted]
-            return Gradients(self._params, self._labels, among)
+            return Gradients(self._params, self.labels, among)
 
         return self._subsets.get(key := tuple(map(id, some)), make)
 
     def checked(self) -> dict[int, torch.Tensor]:
         return {
-            index: usable(self._labels[index], self._params[index], grad)
+            index: usable(self.labels[index], self._params[index], grad)
             for index in self._among
             if (grad := self._params[index].grad) is not None
         }

@@ -1,12 +1,10 @@
-"""What belongs to no tensor, kept as JSON in the first group.
+"""What belongs to no tensor, kept in the groups.
 
 Only groups and tensors' own state survive torch's distributed checkpoints.
 """
 
 import json
 from typing import Any
-
-from clopt._errors import warn
 
 HEADER = "clopt"
 
@@ -42,13 +40,20 @@ class VisibleHeader:
             self.show(json.dumps(header | {"steps": 0, "most_steps": 0} | unknown))
             self.is_behind = True
 
-    @staticmethod
-    def warn_if_incomplete(header: str) -> None:
-        about = json.loads(header)
-        if about.get("lacks_scaler") or about.get("state", {}) is None:
-            what = "loss scale" if about.get("lacks_scaler") else "state per optimizer"
-            warn(
-                f"these groups were copied while a step was under way, and lack its {what}; "
-                "read optimizer.state before copying them, or use state_dict()",
-                RuntimeWarning,
-            )
+
+class VisibleNumbers:
+    """State per optimizer as keys of every group, where trainers look for Prodigy's `d`."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._shown: dict[str, Any] = {}
+
+    def show(self, numbers: dict[str, Any]) -> None:
+        for group in self._optimizer.param_groups:
+            group.update(numbers)
+        self._shown = numbers
+
+    def edits(self) -> dict[str, Any]:
+        """Those that someone has replaced in the first group."""
+        group = self._optimizer.param_groups[0]
+        return {n: group[n] for n, shown in self._shown.items() if group.get(n, shown) is not shown}

@@ -4,15 +4,12 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from clopt import _checks
 from clopt._adapters import by_keyword
 from clopt._optim.adapter import GLOBAL, defaults_of, later_options, refuse_unknown
 from clopt._optim.optimizer import Optimizer
-from clopt._optim.template import is_built_in
 from clopt.torch import _sharding as sharding
-from clopt.torch._options import kept, switches_of
+from clopt.torch._options import kept, switches_of, torch_class
 
 OWN_KEYWORDS = {
     "offload": False,
@@ -55,8 +52,7 @@ def sorted_out(
 
 def positional_names(kind: type[Optimizer]) -> list[str]:
     """What torch's optimizer of that name takes by position, after `params` and `lr`."""
-    theirs = getattr(torch.optim, kind._declaration.name, None)
-    if theirs is None or not is_built_in(kind):
+    if (theirs := torch_class(kind)) is None:
         return []
     parameters = inspect.signature(theirs).parameters.values()
     return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD][2:]

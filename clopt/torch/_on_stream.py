@@ -1,6 +1,6 @@
 """Stepping CUDA tensors where they are, in the order of torch's own work, and without waiting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,9 @@ class OnStream(TorchAdapter):
             return TensorArray(self._device, lr.reshape(()))
         return None
 
-    def step(self, grad_scale: float) -> None:
+    def step(self, grad_scale: float, only: Sequence[torch.Tensor] | None = None) -> None:
         if self._device.capturing() and not self._optimizer._is_capturable():
             raise RuntimeError(
                 "a step is being captured in a CUDA graph; pass capturable=True to the optimizer"
             )
-        super().step(grad_scale)
+        super().step(grad_scale, only)

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 
 import torch
 
+from clopt import _checks
 from clopt._devices.driver import guard
 from clopt._devices.ptx import UnavailableError
 from clopt._errors import CheckpointError, Error, warn
 from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
-from clopt._optim.clipping import StepResult, checked_max_norm
+from clopt._optim.clipping import checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer
 from clopt._setting import Setting
 from clopt._tensors.tensor import dotted
-from clopt.torch import _release_limits as limits
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -27,7 +27,8 @@ from clopt.torch._offload import Offload
 from clopt.torch._on_host import OnHost
 from clopt.torch._on_stream import OnStream
 from clopt.torch._options import kept, plain
-from clopt.torch._release import Release
+from clopt.torch._release import limits
+from clopt.torch._release.hooks import Release, take_over
 from clopt.torch._saving import finished
 from clopt.torch._weights import (
     all_params,
@@ -79,7 +80,8 @@ class TorchOptimizer(Base):
         if self._settings["gradient_release"]:
             limits.require_possible(self, self._adapter)
             self._release = self._release or Release(self)
-            self._release.follow_weights(take_over=True)
+            self._release.follow_weights()
+        take_over(all_params(self.param_groups), self._release)
 
     def _awaits_weights(self) -> bool:
         """Lazy and meta weights do not tell yet which device to open."""
@@ -92,6 +94,7 @@ class TorchOptimizer(Base):
         self._adapter, self._turn = None, threading.RLock()
         self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
         self._zero = self._release = None
+        self._schedules = {}
         self.last_step = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -104,17 +107,22 @@ class TorchOptimizer(Base):
         return loss
 
     def _take_step(self) -> None:
-        if float(getattr(self, "found_inf", None) or 0):
-            self.last_step = StepResult(None, skipped=True)
+        if getattr(self, "found_inf", None):  # A wrapper of this optimizer has called `step`.
+            self._skip()
             return
-        scale = getattr(self, "grad_scale", None)
-        if self._release:
-            self._release.prepare_end()
+        self._scaler_skips, scale = 0, getattr(self, "grad_scale", None)
+        self._follow_schedules()
+        self._require_no_stale_replay()
+        only = self._release.prepare_end() if self._release else None
         with torch.no_grad(), guard, self._turn:
-            self._current().step(1.0 if scale is None else 1 / float(scale))
+            self._current().step(1.0 if scale is None else 1 / float(scale), only)
         self._mind_graphs()
 
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
+
+    def _require_scalable(self) -> None:
+        if self._release:
+            raise limits.needs_all_gradients("GradScaler", "train in bfloat16, which needs none")
 
     def accumulating(self) -> AbstractContextManager[None]:
         """With `gradient_release`, backward passes inside only add to the gradients."""
@@ -123,7 +131,7 @@ class TorchOptimizer(Base):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         if self._release:
-            self._release.zero_grad(set_to_none)
+            self._release.refuse_skipping()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the live scale of the `scaler`, if there is one. It does not wait."""
@@ -139,6 +147,8 @@ class TorchOptimizer(Base):
         self._refuse_global(param_group)
         super().add_param_group(param_group)
         param_group.update({k: kept(v) for k, v in param_group.items() if k in self.defaults})
+        if callable(param_group["lr"]):
+            self._schedules[len(self.param_groups) - 1] = param_group["lr"]
         param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
         if self._adapter:
             try:
@@ -148,13 +158,16 @@ class TorchOptimizer(Base):
             except Exception:
                 self.param_groups.pop()
                 raise
+            param_group |= {n: self.param_groups[0][n] for n in self._adapter.shared_states}
+            take_over(param_group["params"], self._release)
         if self._release:
             self._release.follow_weights()
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
         if self._release:
-            self._release.warn_if_halfway()
+            self._release.require_between_steps("save")
+        self._require_no_stale_replay()
         with torch.no_grad(), guard, self._turn:
             adapter = self._current() if portable else self._saving_adapter()
             adapter.require_savable()
@@ -198,6 +211,7 @@ class TorchOptimizer(Base):
                 group["lr"].fill_(float(lr))  # A graph may be reading this very tensor.
             else:
                 group["lr"] = lr
+        self._schedules = dict.fromkeys(range(len(self.param_groups)), lr) if callable(lr) else {}
 
     def _max_norm(self) -> float | None:
         """The limit of the gradients' global norm, or None. A new one holds from the next step."""
@@ -214,7 +228,23 @@ class TorchOptimizer(Base):
             if "max_grad_norm" in each:
                 each["max_grad_norm"] = limit
 
+    def _releases(self) -> bool:
+        """Whether weights are updated inside the backward pass. It can be set between steps."""
+        return bool(self._settings["gradient_release"])
+
+    def _set_releases(self, releases: bool) -> None:
+        if releases := _checks.flag("gradient_release", releases):
+            limits.require_possible(self, self._adapter)
+        if self._release:
+            self._release.require_between_steps("set gradient_release")
+            self._release.stop()
+        self._settings["gradient_release"], self._release = releases, None
+        self._hook_weights()
+        if self._adapter:
+            self._adapter.follow_release()
+
     lr, max_grad_norm = Setting(_rate, _set_rate), Setting(_max_norm, _set_max_norm)
+    gradient_release = Setting(_releases, _set_releases)
 
     @property
     def steps(self) -> int:
@@ -245,6 +275,8 @@ class TorchOptimizer(Base):
         return self._saving_adapter().averaged(self._call)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._release:
+            self._release.require_between_steps("copy the optimizer")
         if self._adapter:
             with self._turn:
                 self._adapter.require_whole()
@@ -256,6 +288,7 @@ class TorchOptimizer(Base):
         self._reset()
         super().__setstate__(state)
         self._settings = OWN_KEYWORDS | self._settings
+        self._follow_schedules()
         self._hook_weights()
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
@@ -299,12 +332,19 @@ class TorchOptimizer(Base):
         old, self._adapter = self._adapter, adapter
         if old and old.captured:
             self._retired.append(old)
+            old.note_stale_graphs()
             _warn_of_graphs()
         return adapter
 
     def _mind_graphs(self) -> None:
         if self._adapter and self._adapter.captured and self._adapter.graphs_fell_behind():
+            self._adapter.note_stale_graphs()
             _warn_of_graphs()
+
+    def _require_no_stale_replay(self) -> None:
+        for adapter in (self._adapter, *self._retired):
+            if adapter and adapter.captured:
+                adapter.require_no_stale_replay()
 
     def _new_adapter(self) -> TorchAdapter:
         options, params = dict(self._settings), all_params(self.param_groups)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from clopt._optim.optimizer import Optimizer
+from clopt._optim.template import is_built_in
 
 # They choose among torch's implementations. Programs pass them, and read them from the groups.
 SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -17,6 +18,11 @@ PLAIN = {float, bool, int, str, type(None)}
 def switches_of(kind: type[Optimizer]) -> dict[str, Any]:
     """A hyperparameter of a user's own comes before a switch of its name."""
     return {name: value for name, value in SWITCHES.items() if name not in kind.hyperparameters}
+
+
+def torch_class(kind: type[Optimizer]) -> type[torch.optim.Optimizer] | None:
+    """torch's optimizer of the same name as this built-in one."""
+    return getattr(torch.optim, kind._declaration.name, None) if is_built_in(kind) else None
 
 
 def native(value: Any) -> Any:

@@ -12,10 +12,10 @@ from clopt._optim.adapter import saved_rate
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
-from clopt.torch._callers import called_from
-from clopt.torch._codes import mark_codes
+from clopt.torch._codes import Codes, mark_codes
+from clopt.torch._distributed_checkpoint import saved_group
 from clopt.torch._header import HEADER
-from clopt.torch._options import native
+from clopt.torch._options import native, torch_class
 
 
 def finished(
@@ -34,18 +34,17 @@ def finished(
         entry["step"] = adapter.visible.count_on_host(entry["step"])
         mark_codes(entry)
     most = max((int(entry["step"]) for entry in counted), default=0)
-    groups[0][HEADER] = json.dumps(about | {"most_steps": most})
-    # torch's distributed checkpoints refuse a file that lacks any value of this dict, and when
-    # they flatten it, a dict that lacks any key of the live groups. An empty dict is no value.
-    placeholders = called_from("torch.distributed.checkpoint.state_dict")
-    for group in groups:
-        for name in group.keys() & {"scaler", *adapter.switches}:
-            if placeholders:
-                group[name] = {}
-            else:
-                del group[name]
+    sets = adapter.state_sets(counted)
+    groups[0][HEADER] = json.dumps(about | {"most_steps": most, "state_sets": sets})
+    unsaved = {"scaler", *adapter.switches, *adapter.shared_states}
+    peer = torch_class(type(adapter.core))
+    for k, group in enumerate(groups):
         group.update({name: native(value) for name, value in group.items()})
         group["lr"] = saved_rate(group["lr"], about["steps"])
+        values = (value for key in group["params"] for value in state.get(key, {}).values())
+        has_codes = any(isinstance(value, Codes) for value in values)
+        # Files of earlier releases lack `stacked`, and their users now have to pass it.
+        groups[k] = saved_group(group, unsaved, {"stacked"}, peer, has_codes)
     return saved | {"state": state}
 
 

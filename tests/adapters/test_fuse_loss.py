@@ -234,3 +234,10 @@ def test_other_losses_and_layers_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="on eight tokens it is"):
         fuse_loss(model := tiny())
     assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("count", [0, torch.tensor(0)])
+def test_a_batch_with_no_labels_has_gradients_of_zero(count):
+    model, labels = fuse_loss(tiny("phi")), torch.full_like(LABELS, -100)
+    model(TOKENS, labels=labels, num_items_in_batch=count).loss.backward()
+    assert not any(param.grad.any() for param in model.parameters())

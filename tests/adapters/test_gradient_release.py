@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import itertools
 
 import pytest
@@ -60,6 +61,10 @@ def train(model, optimizer, steps=range(4), passes=1):
 def assert_same(ours, theirs):
     got, wanted = ((m.state_dict(), o.state_dict()["state"], o.steps) for m, o in (ours, theirs))
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def has_memory(param):
+    return type(param.grad) is torch.Tensor
 
 
 def weights(model):
@@ -123,7 +128,7 @@ def test_few_gradients_are_alive_at_once_and_later_hooks_see_theirs():
     (model, optimizer), alive = make(), []
 
     def count(param):
-        alive.append(sum(p.grad.numel() for p in model.parameters() if p.grad is not None))
+        alive.append(sum(p.numel() for p in model.parameters() if has_memory(p)))
         param.grad.mul_(1)
 
     for param in (p for p in model.parameters() if p.requires_grad):
@@ -131,7 +136,7 @@ def test_few_gradients_are_alive_at_once_and_later_hooks_see_theirs():
     model(1).backward()
     assert max(alive) < 0.25 * weights(model).numel() and optimizer.steps == 0
     optimizer.step()
-    assert all(p.grad is None for p in model.parameters()) and optimizer.steps == 1
+    assert not any(map(has_memory, model.parameters())) and optimizer.steps == 1
 
 
 def test_weights_that_thaw_join_or_leave():
@@ -161,39 +166,98 @@ def test_a_copy_and_a_checkpoint_go_on():
         ours.load_state_dict(theirs.state_dict())
     for model, optimizer in (first, second, third):
         model(2).backward()
-        assert model.blocks[-1][0].weight.grad is None
+        assert not has_memory(model.blocks[-1][0].weight)
         optimizer.step()
     assert_same(first, second)
     assert_same(first, third)
 
 
-def test_the_latest_optimizer_has_the_weights_and_a_dead_one_has_none():
+@pytest.mark.parametrize("release", [True, False])
+def test_an_optimizer_that_was_replaced_stops_stepping(release):
     model, old = make(clopt.torch.SGD, lr=100)
-    assert_same(train(*(ours := make(model=model))), train(*make(release=False)))
-    with pytest.raises(clopt.Error, match="later optimizer"):
+    assert_same(train(*make(model=model, release=release)), train(*make(release=False)))
+    with pytest.raises(clopt.Error, match=r"later optimizer.*assign to its gradient_release"):
         old.step()
-    del old, ours
+    old.gradient_release, old.lr = True, 0.01
+    train(model, old, [0])
+    model(0).backward()
+    assert not has_memory(model.blocks[-1][0].weight)
+
+
+def test_a_dead_optimizer_steps_nothing():
+    model = make()[0]
     gc.collect()
     model(0).backward()
-    assert model.blocks[-1][0].weight.grad is not None
+    assert weights(model).equal(weights(Model()))
 
 
-@pytest.mark.parametrize("inside", [False, True])
-def test_a_second_backward_pass(inside):
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_torchs_optimizer_cannot_step_what_was_released(options):
+    model, _old = make()
+    theirs = torch.optim.AdamW(model.parameters(), **options)
+    model(0).backward()
+    with pytest.raises(clopt.Error, match="gradient_release = False"):
+        theirs.step()
+
+
+def test_it_can_be_switched_between_steps():
+    model, optimizer = make(release=False)
+    for step in range(4):
+        optimizer.gradient_release = on = step % 2 == 0
+        model(step).backward()
+        assert has_memory(model.blocks[-1][0].weight) != (on and optimizer.gradient_release)
+        if on:
+            with pytest.raises(clopt.Error, match="middle of a step"):
+                optimizer.gradient_release = False
+        optimizer.step()
+        optimizer.zero_grad()
+    plain = make(release=False)
+    assert_same((model, optimizer), loop(*plain, range(4)))
+    optimizer.max_grad_norm = 1
+    with pytest.raises(ValueError, match="max_grad_norm needs all"):
+        optimizer.gradient_release = True
+    assert not optimizer.gradient_release
+
+
+def loop(model, optimizer, steps, between=lambda model: None, zero_grad=None):
+    for step in steps:
+        model(step).backward()
+        between(model)
+        optimizer.step()
+        (zero_grad or nn.Module.zero_grad)(model)
+    return model, optimizer
+
+
+def recover(optimizer):
+    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="keep that update"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("before", ["nothing", "accumulating", "zero_grad", "step"])
+def test_a_second_backward_pass(before):
     model, optimizer = make()
     model(0).backward()
-    before = weights(model)
+    getattr(optimizer, before, bool)()
+    moved = weights(model)
     with (
-        optimizer.accumulating() if inside else torch.enable_grad(),
-        pytest.raises(RuntimeError, match=r"params\['blocks.11.*optimizer.accumulating\(\)"),
+        optimizer.accumulating() if before == "accumulating" else torch.enable_grad(),
+        pytest.raises(RuntimeError, match=r"s\['blocks.11.*zero_grad.*optimizer.accumulating\(\)"),
     ):
         model(0).backward()
-    with pytest.raises(clopt.Error, match=r"blocks.11.*zero_grad"):
-        optimizer.step()
-    assert weights(model).equal(before)
+    assert weights(model).equal(moved)
     optimizer.zero_grad()
-    optimizer.step()
+    if before != "step":
+        recover(optimizer)
     assert train(model, optimizer)[1].steps == 5
+
+
+def test_a_gradient_is_not_used_by_two_steps():
+    model, optimizer = make()
+    model(0).backward()
+    optimizer.step()
+    with pytest.raises(clopt.Error, match=r"grads\['tokens.weight'\].*zero_grad\(\) after each"):
+        optimizer.step()
 
 
 def test_a_weight_in_two_reentrant_checkpoints():
@@ -217,15 +281,87 @@ def test_a_weight_that_is_needed_after_its_gradient():
     assert optimizer.steps == 0
 
 
+def grads(model):
+    return [p.grad for p in model.parameters() if p.grad is not None]
+
+
+NORMS = [
+    lambda m: nn.utils.get_total_norm(grads(m)),
+    lambda m: nn.utils.get_total_norm(grads(m), foreach=True),
+    lambda m: nn.utils.clip_grad_norm_(m.parameters(), torch.inf, foreach=True),
+    lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1e9),
+    lambda m: clopt.torch.clip_grad_norm_(m.parameters(), 1e9),
+    lambda m: m.blocks[-1][0].weight.grad.data.norm(2),
+    lambda m: m.blocks[-1][0].bias.grad.detach().double().norm(),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_norms_are_the_true_ones(stream, dtype):
+    def run(release):
+        def read(model):
+            norms.extend(norm(model).float() for norm in NORMS)
+
+        norms, ours = [], make(model=Model().to(stream.device, dtype), release=release)
+        loop(*ours, range(2), read, lambda model: (read(model), model.zero_grad()))
+        return ours, norms
+
+    (ours, got), (theirs, wanted) = run(True), run(False)
+    torch.testing.assert_close(got, wanted, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=0)
+    assert_same(ours, theirs)
+
+
+def test_a_norm_is_read_without_waiting_and_not_after_the_next_step(stream):
+    model, optimizer = loop(*make(model=Model().to(stream.device)), [0, 0])
+    with stream.busy():
+        model(0).backward()
+        kept = model.blocks[-1][0].weight.grad
+        norm = kept.norm()
+    optimizer.step()
+    optimizer.zero_grad()
+    before = norm.item()
+    loop(model, optimizer, [2])
+    assert norm.item() == before > 0
+    with pytest.raises(clopt.Error, match="until the next step"):
+        kept.norm()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1e-5),
+        lambda m: nn.utils.clip_grad_norm_(m.blocks[8:].parameters(), 1e-5, foreach=True),
+        lambda m: clopt.torch.clip_grad_norm_(m.blocks[8:].parameters(), 1e-5),
+        lambda m: nn.utils.clip_grad_value_(m.parameters(), 1),
+        lambda m: [g.div_(nn.utils.get_total_norm(grads(m))) for g in grads(m)],
+        lambda m: [g.data.clamp_(-1, 1) for g in grads(m)],
+        lambda m: all(g.isfinite().all() for g in grads(m)),
+        lambda m: nn.utils.get_total_norm(grads(m), 1),
+        lambda m: grads(m)[-1].norm(dim=0, keepdim=True),
+        lambda m: torch.cat([g.flatten() for g in grads(m)]),
+        lambda m: torch.zeros(24).copy_(grads(m)[-1]),
+        lambda m: grads(m)[-1][0],
+        lambda m: grads(m)[-1].cpu().numpy(),
+        lambda m: grads(m)[-1].tolist(),
+        lambda m: grads(m)[-1].data_ptr(),
+        lambda m: torch.save(grads(m), io.BytesIO()),
+    ],
+)
+def test_a_use_that_needs_the_values_is_refused(use):
+    model, _optimizer = make()
+    model(0).backward()
+    with pytest.raises(clopt.Error, match=r"grads\['blocks.*gradient_release = False"):
+        use(model)
+
+
 @pytest.mark.parametrize(
     ("late", "message"),
     [
-        (lambda m, o: nn.utils.clip_grad_norm_(m.parameters(), 1e9), "clipped"),
-        (lambda m, o: nn.utils.clip_grad_value_(m.parameters(), 1), "clipped"),
-        (lambda m, o: clopt.torch.clip_grad_norm_(m.parameters(), 1), "clipped"),
-        (lambda m, o: setattr(m.tokens.weight, "grad", m.tokens.weight.grad / 2), "replaced"),
-        (lambda m, o: o.zero_grad(), "dropped"),
-        (lambda m, o: [p.detach().mul_(0.9) for p in m.parameters()], "weights were edited"),
+        (lambda m, o: setattr(m.blocks[9][0].bias, "grad", torch.ones(24)), "9.0.bias.*replaced"),
+        (lambda m, o: m.blocks[9].zero_grad(), "blocks.9.*dropped"),
+        (lambda m, o: m.blocks[9].zero_grad(set_to_none=False), "blocks.9.*dropped"),
+        (lambda m, o: m.blocks.zero_grad(), "blocks.*dropped"),
+        (lambda m, o: m.blocks[9][0].bias.detach().mul_(0.9), "blocks.9.*edited"),
         (lambda m, o: o.param_groups[0].update(lr=0.5), "lr of group 0 changed"),
         (lambda m, o: o.param_groups[0].update(betas=(0.5, 0.5)), "betas of group 0"),
     ],
@@ -237,21 +373,68 @@ def test_what_comes_too_late(late, message):
     with pytest.raises(clopt.Error, match=message):
         optimizer.step()
     assert optimizer.steps == 0
+    recover(optimizer)
+    assert train(model, optimizer)[1].steps == 5
 
 
-def test_clipping_between_passes_over_other_weights():
-    model, _optimizer = make()
-    model.never(torch.ones(2)).sum().backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1)
-    with pytest.raises(RuntimeError, match="clipped"):
-        model(0).backward()
+@pytest.mark.parametrize("by", ["optimizer", "model"])
+@pytest.mark.parametrize("reason", ["a NaN loss", "a large norm"])
+def test_a_step_cannot_be_skipped(reason, by):
+    model, optimizer = make()
+    (model(0) * (torch.nan if reason == "a NaN loss" else 1)).backward()
+    assert reason == "a NaN loss" or nn.utils.get_total_norm(grads(model)) > 1e-5
+    with pytest.raises(clopt.Error, match=r"cannot be skipped.*before backward\(\)"):
+        {"optimizer": optimizer, "model": model}[by].zero_grad()
+        optimizer.step()
 
 
-def test_a_checkpoint_between_the_pass_and_the_step_warns():
+@pytest.mark.parametrize("save", [lambda optimizer: optimizer.state_dict(), copy.deepcopy])
+def test_a_checkpoint_between_the_pass_and_the_step_is_refused(save):
     model, optimizer = make()
     model(0).backward()
-    with pytest.warns(RuntimeWarning, match="middle of a step"):
-        optimizer.state_dict()
+    with pytest.raises(clopt.Error, match=r"middle of a step.*call step\(\) first"):
+        save(optimizer)
+
+
+def test_a_model_can_be_moved_copied_and_compiled_while_it_has_stand_ins(stream):
+    model, optimizer = make(model=Model().to(stream.device))
+    torch.compiler.reset()
+    model(0).backward()
+    optimizer.step()
+    wanted = model(0)
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(0), wanted)
+    norm = model.tokens.weight.grad.norm().item()
+    assert "freed by gradient_release" in repr(model.tokens.weight.grad)
+    assert copy.deepcopy(model.tokens.weight.grad).norm() == norm
+    model.to("cpu", torch.float64)
+    assert model.tokens.weight.grad.norm().item() == pytest.approx(norm)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_the_models_own_zeros_are_followed_and_take_no_memory(stream, passes):
+    def run(release):
+        def zero_grad(model):
+            model.zero_grad(set_to_none=False)
+            assert any(map(has_memory, model.parameters())) != release
+            with optimizer.accumulating():
+                for _ in range(passes - 1):
+                    model(0).backward()
+
+        model, optimizer = make(model=Model().to(stream.device), release=release)
+        return loop(model, optimizer, (1, 2, 4, 3), zero_grad=zero_grad)
+
+    assert_same(run(True), run(False))
+
+
+def test_zeroed_gradients_are_ordinary_ones_to_any_other_optimizer():
+    def run(release):
+        model, optimizer = make(release=release)
+        loop(model, optimizer, [1], zero_grad=lambda model: model.zero_grad(set_to_none=False))
+        optimizer.gradient_release = False
+        loop(model, torch.optim.Adam(model.parameters(), foreach=True), [2])
+        return weights(model)
+
+    assert run(True).equal(run(False))
 
 
 def test_zeros_that_are_kept_move_a_weight_that_was_not_reached():
@@ -284,7 +467,7 @@ def test_zeros_are_kept_just_where_an_ordinary_step_keeps_them(case):
 
 
 def test_a_large_model_has_few_buckets_and_plans_them_once(monkeypatch):
-    monkeypatch.setattr("clopt.torch._release._USUAL_BYTES", 1)
+    monkeypatch.setattr("clopt.torch._release.hooks._USUAL_BYTES", 1)
     monkeypatch.setattr(cache, "_MOST_TENSORS", 1)
     monkeypatch.setattr(cache, "_MOST_BYTES", 1)
     plans = counted(monkeypatch, cache, "planned")
@@ -292,8 +475,9 @@ def test_a_large_model_has_few_buckets_and_plans_them_once(monkeypatch):
     optimizer = clopt.torch.SGD(params, 1.0, gradient_release=True)
     for _ in range(3):
         sum(p.sum() for p in params).backward()
-        assert sum(p.grad is not None for p in params) == 4
+        assert sum(map(has_memory, params)) == 4
         optimizer.step()
+        optimizer.zero_grad()
     assert (len(plans), torch.cat(params).unique().tolist()) == (64, [-3])
 
 
@@ -320,7 +504,7 @@ def test_compiled_blocks_release_as_they_go():
         last, there = model.blocks[-1][0].weight, []
 
         def look(grad):
-            there.append(last.grad is not None)
+            there.append(has_memory(last))
 
         model.blocks[1][0].weight.register_hook(look)
         for k, block in enumerate(model.blocks):
@@ -377,8 +561,7 @@ def test_a_pass_that_fails_leaves_each_weight_before_or_after_its_step():
     with pytest.raises(torch.OutOfMemoryError):
         model(0).backward()
     hook.remove()
-    optimizer.zero_grad()
-    optimizer.step()
+    recover(optimizer)
     each = zip(model.parameters(), Model().parameters(), stepped.parameters(), strict=True)
     moved = [
         p.equal(new if optimizer.state.get(p) else old) and not p.equal(old) for p, old, new in each
@@ -387,11 +570,29 @@ def test_a_pass_that_fails_leaves_each_weight_before_or_after_its_step():
     assert train(model, optimizer)[1].steps == 5
 
 
+def test_ctrl_c_at_the_very_end_of_the_backward_pass():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model, optimizer = make()
+    engine = torch.autograd.Variable._execution_engine
+    hook = model.tokens.weight.register_post_accumulate_grad_hook(
+        lambda _: engine.queue_callback(interrupt)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        model(0).backward()
+    hook.remove()
+    recover(optimizer)
+    assert train(model, optimizer)[1].steps == 5
+
+
+@pytest.mark.filterwarnings("ignore:the gradients were dropped")
 def test_ctrl_c_never_steps_a_weight_twice():
     params = [torch.zeros(4, requires_grad=True) for _ in range(3)]
     optimizer = clopt.torch.SGD(params, 1.0, gradient_release=True)
 
     def iteration():
+        optimizer.zero_grad()
         sum(p.sum() for p in params).backward()
         optimizer.step()
 
@@ -399,9 +600,9 @@ def test_ctrl_c_never_steps_a_weight_twice():
     for line in itertools.count(1, 3):
         before = torch.cat(params).detach()
         ran = interrupted(iteration, line)
+        optimizer.zero_grad()
         optimizer.step()
         assert set((before - torch.cat(params)).tolist()) <= {0, 1}
-        assert all(p.grad is None for p in params)
         if ran < line:
             break
     assert line > 300

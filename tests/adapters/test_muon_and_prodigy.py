@@ -17,8 +17,11 @@ from clopt.torch import _products
 
 # ruff: noqa: F811
 
-SHAPES = [(33, 70), (70, 33), (33, 70), (1, 9), (9,)]
-OPTIONS = {"Muon": {"lr": 0.05}, "Prodigy": {"d0": 1e-2}}
+SHAPES = [(33, 70), (70, 33), (33, 70), (1, 9), (9,), (3, 9, 5)]
+OPTIONS = {
+    "Muon": {"lr": 0.05, "adjust_lr_fn": "original", "stacked": True},
+    "Prodigy": {"d0": 1e-2},
+}
 needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
@@ -86,7 +89,7 @@ def test_torch_follows_the_core(name, offload):
 @pytest.mark.parametrize("in_bfloat16", [False, True])
 def test_muon_takes_over_from_torchs_and_hands_back(in_bfloat16, monkeypatch):
     monkeypatch.setattr(_products, "_has_bfloat16", lambda _: in_bfloat16)
-    options = {"shapes": SHAPES[:-1], "lr": 0.05, "momentum": 0.8}
+    options = {"shapes": SHAPES[:-2], "lr": 0.05, "momentum": 0.8}
     wanted = go(*start(torch.optim.Muon, **options), range(6))
     params, optimizer = start(torch.optim.Muon, **options)
     for steps, heir in (([0, 1], clopt.torch.Muon), ([2, 3], torch.optim.Muon)):
@@ -127,7 +130,7 @@ def test_a_frozen_matrix_takes_no_workspace_until_it_thaws():
     params, optimizer = start(clopt.torch.Muon, shapes=[(4, 4)])
     optimizer.add_param_group({"params": [large := torch.zeros(64, 64)]})
     go(params, optimizer, [0])
-    assert len(optimizer._current().core._stepper._updates.workspace.matrices) == 1
+    assert len(optimizer._current().core._stepper._updates.workspace.weights) == 1
     go([large.requires_grad_()], optimizer, [1])
     assert large.any()
 
@@ -144,3 +147,47 @@ def test_tinygrads_own_load_does_not_drop_state_that_was_added_later():
         with pytest.raises(clopt.CheckpointError, match=r"optimizer\.load\(\)"):
             second.step()
         assert second.steps == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_prodigy_refuses_weights_that_would_round_its_first_steps_away(dtype):
+    def moved(**options):
+        p = torch.ones(256, dtype=dtype, requires_grad=True)
+        optimizer = clopt.torch.Prodigy([p], **options)
+        for _ in range(40):
+            p.grad = p.detach().clone()
+            optimizer.step()
+        return 1 - p.float().mean()
+
+    with pytest.raises(ValueError, match=r"params\[0\].*stochastic_rounding=True"):
+        moved(master_bits=16)
+    assert min(moved(master_bits=24), moved(master_bits=16, stochastic_rounding=True)) > 0.01
+    optimizer = clopt.torch.Prodigy([torch.ones(4, dtype=dtype, requires_grad=True)])
+    optimizer.param_groups[0]["master_bits"] = 16
+    with pytest.raises(ValueError, match="stochastic_rounding=True"):
+        optimizer.step()
+
+
+def test_trainers_find_prodigys_estimate_in_every_group(stream):
+    params, optimizer = start(clopt.torch.Prodigy, stream.device, d0=1e-2, capturable=True)
+    optimizer.add_param_group({"params": [torch.zeros(1, device=stream.device)]})
+    logged = [optimizer.param_groups[1]["d"]]
+    for step in range(5):
+        go(params, optimizer, [step])
+        logged.append(optimizer.param_groups[step % 2]["d"])
+    assert logged == pytest.approx([by_the_core("Prodigy", k)[1] for k in range(6)], rel=1e-5)
+    with stream.busy():
+        optimizer.step()
+        latest = optimizer.param_groups[0]["d"]
+    assert latest * 1 == optimizer.d > logged[0]
+    replay = stream.capture(optimizer.step)
+    replay()
+    assert optimizer.param_groups[0]["d"] == optimizer.d > latest
+
+
+def test_an_edit_of_prodigys_estimate_takes_hold():
+    params, optimizer = start(clopt.torch.Prodigy)
+    go(params, optimizer, range(2))
+    optimizer.param_groups[0]["d"] = 0.5
+    (resumed := start(clopt.torch.Prodigy)[1]).load_state_dict(optimizer.state_dict())
+    assert optimizer.d == resumed.d == resumed.param_groups[0]["d"] == 0.5

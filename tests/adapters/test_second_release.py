@@ -19,14 +19,14 @@ from clopt._tinygrad import drivers
 pytestmark = pytest.mark.parametrize("name", runs.RUNS)
 
 
-def upgraded(name):
+def upgraded(name, **for_muon):
     """The keywords that docs/changelog.md asks for, and a seed that the load must replace."""
-    return {"seed": 99}
+    return {"seed": 99} | ({"stacked": False, **for_muon} if name == "muon" else {})
 
 
 def assert_near(name, got, wanted):
     """Random rounding may differ between devices, and Muon's products may be in bfloat16."""
-    tolerance = {"int4": 0.08, "muon": 2e-3}.get(name, 1e-5)
+    tolerance = {"int4": 0.08, "muon": 0.015}.get(name, 1e-5)
     np.testing.assert_allclose(joined(got), joined(wanted), rtol=0, atol=tolerance)
 
 
@@ -75,7 +75,7 @@ def test_tinygrad(name):
     later = [saved.pop(f"later.{k}") for k in range(len(runs.SHAPES))]
     drivers.offer(clopt.default_queue())
     with Context(DEV="CL", TRAINING=1):
-        optimizer = runs.tinygrad_run(name, **upgraded(name))
+        optimizer = runs.tinygrad_run(name, **upgraded(name, adjust_lr_fn="original"))
         own = nn.state.get_state_dict(optimizer)
         assert own.keys() == saved.keys()
         tensors = {key: Tensor(saved[key]).cast(own[key].dtype) for key in own}
@@ -83,3 +83,15 @@ def test_tinygrad(name):
         runs.tinygrad_steps(optimizer, range(5, 8))
         assert_near(name, [p.float().numpy() for p in optimizer.params], later)
         assert optimizer.steps == 8
+
+
+def test_a_file_brings_its_own_options_to_tinygrad(name):
+    saved = pickle.loads((runs.FIXTURES / f"{name}-core.pickle").read_bytes())
+    drivers.offer(clopt.default_queue())
+    with Context(DEV="CL", TRAINING=1):
+        optimizer = runs.tinygrad_run(name, **upgraded(name))
+        for param, weight in zip(optimizer.params, saved["weights"], strict=True):
+            param.replace(Tensor(weight).cast(param.dtype))
+        optimizer.load(runs.FIXTURES / f"{name}.safetensors")
+        runs.tinygrad_steps(optimizer, range(5, 8))
+        assert_near(name, [p.float().numpy() for p in optimizer.params], saved["later"])

@@ -148,8 +148,11 @@ def test_weights_that_were_loaded_are_followed():
 @pytest.mark.parametrize("name", table.TABLE)
 def test_every_optimizer_is_its_core(name):
     tensors, arrays = list(map(Tensor, table.weights())), table.weights()
-    optimizer = getattr(clopt.tinygrad, name)(tensors, **table.options_of(name))
-    core = getattr(clopt, name)(arrays, **table.options_of(name))
+    # Here tinygrad's defaults are not the core's.
+    own = {"LARS": {"weight_decay": 0}, "Muon": {"adjust_lr_fn": None}}.get(name, {})
+    options = own | table.options_of(name)
+    optimizer = getattr(clopt.tinygrad, name)(tensors, **options)
+    core = getattr(clopt, name)(arrays, **options)
     for step in range(3):
         core.step(grads := table.gradients(step))
         for tensor, grad in zip(tensors, grads, strict=True):
@@ -271,6 +274,50 @@ def test_tinygrads_own_spellings(name, values, keywords):
             optimizer.lr.assign(optimizer.lr * 0.5).realize()
         results.append(p.numpy())
     np.testing.assert_allclose(*results, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "LAMB", "LARS", "Muon"])
+def test_tinygrads_own_defaults(name):
+    shapes, moves = [(64, 4), (4,)], []
+    for module in (clopt.tinygrad, nn.optim):
+        params = list(map(Tensor, start := normal(shapes, scale=0.01)))
+        optimizer = getattr(module, name)(params)
+        for step in (1, 2):
+            for param, grad in zip(params, normal(shapes, step, scale=1e-3), strict=True):
+                param.grad = Tensor(grad).realize()
+            optimizer.step()
+        moves.append([param.numpy() - w for param, w in zip(params, start, strict=True)])
+    for got, wanted in zip(*moves, strict=True):
+        # On a GPU, Muon's products are in bfloat16. LARS moves a weight by a few last bits.
+        assert np.linalg.norm(got - wanted) < 0.04 * np.linalg.norm(wanted)
+    if name == "LARS":
+        group = clopt.tinygrad.LARS(params).param_groups[0]
+        assert (group["lr"], group["weight_decay"]) == pytest.approx(
+            (optimizer.lr.item(), optimizer.wd)
+        )
+
+
+def test_a_scheduler_may_not_overwrite_a_schedule():
+    optimizer = clopt.tinygrad.SGD([Tensor([0.0])], lambda step: 0.25)
+    optimizer.lr.assign(Tensor([2.0])).realize()
+    with pytest.raises(TypeError, match="use one or the other"):
+        moves(optimizer)
+    optimizer.lr = Tensor([2.0])
+    assert moves(optimizer) == [2]
+
+
+def test_tinyjit_cannot_freeze_the_loss_scale():
+    p, scaler = Tensor([0.0], dtype=dtypes.float16), clopt.LossScaler(8)
+    optimizer = clopt.tinygrad.SGD([p], 1.0, scaler=scaler)
+
+    @TinyJit
+    def iteration():
+        optimizer.zero_grad()
+        return (p.float().sum() * scaler.scale).backward().realize(*optimizer.schedule_step())
+
+    iteration()
+    with pytest.raises(clopt.Error, match="scale_loss"):
+        iteration()
 
 
 def test_spellings_that_are_refused():

@@ -119,7 +119,10 @@ def test_only_the_logits_have_a_gradient_and_only_a_first():
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad.square().sum().gradient(x)
     loss = cross_entropy(x, (soft * 2).softmax())
-    assert not loss.gradient(soft)[0].clone("CL").numpy().any()
+    of_logits, of_targets = loss.gradient(x, soft)
+    assert of_logits.numpy().any()
+    with pytest.raises(RuntimeError, match="detach them"):
+        of_targets.realize()
 
 
 def test_bad_input():

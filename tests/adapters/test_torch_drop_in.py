@@ -3,6 +3,7 @@
 import collections
 import copy
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -128,7 +129,6 @@ def test_options_of_a_users_own_types():
         clopt.torch.AdamW(model.parameters(), torch.ones(2))
 
 
-@pytest.mark.filterwarnings("ignore:lr is a schedule")
 @pytest.mark.parametrize("name", ["CosineAnnealingLR", "ExponentialLR", "LinearLR"])
 def test_a_clopt_schedule_under_a_torch_scheduler(name):
     model = nn.Linear(4, 3)
@@ -170,23 +170,51 @@ def test_options_that_are_edited_in_place():
     assert p == -(2 + 6)
 
 
-def test_accelerate_sees_a_skipped_step():
+def accelerated(optimizer, **options):
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer
 
     Accelerator(cpu=True)
+    return AcceleratedOptimizer(optimizer, **options)
 
-    def program(module):
-        scaler, p, skipped = torch.amp.GradScaler("cpu"), torch.zeros(1, requires_grad=True), []
-        optimizer = AcceleratedOptimizer(module.AdamW([p]), scaler=scaler)
-        for slope in (torch.inf, 1):
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_accelerate_sees_a_skipped_step(dtype):
+    scaler, p = torch.amp.GradScaler("cpu", 8), torch.zeros(1, dtype=dtype, requires_grad=True)
+    optimizer, skipped = accelerated(clopt.torch.SGD([p], 1.0), scaler=scaler), []
+    for slope in (torch.inf, 1, torch.nan, 2):
+        optimizer.zero_grad()
+        scaler.scale(p.float().sum() * slope).backward()
+        optimizer.step()
+        skipped.append(optimizer.step_was_skipped)
+    assert (skipped, p.item()) == ([True, False, True, False], -3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_steps_that_grad_scaler_skips_count_towards_a_stall(dtype):
+    optimizer = clopt.torch.SGD([p := torch.zeros(1, dtype=dtype, requires_grad=True)])
+    scaler = torch.amp.GradScaler("cpu", 8, backoff_factor=0.99)
+
+    def run(slopes):
+        for slope in slopes:
             optimizer.zero_grad()
-            scaler.scale(p.sum() * slope).backward()
-            optimizer.step()
-            skipped.append(optimizer.step_was_skipped)
-        return skipped, p, p.grad
+            scaler.scale(p.float().sum() * slope).backward()
+            scaler.step(optimizer)
+            scaler.update()
 
-    assert both(program)[0] == [True, False]
+    with warnings.catch_warnings(action="error"):
+        run([*[torch.nan] * 49, 1, *[torch.nan] * 49])
+    with pytest.warns(RuntimeWarning, match="50 steps in a row") as caught:
+        run([torch.nan] * 20)
+    assert len(caught) == 1
+
+
+def test_clipping_to_zero():
+    def program(module):
+        (p := torch.zeros(2)).grad = torch.tensor([3.0, 4.0])
+        return getattr(module, "clip_grad_norm_", nn.utils.clip_grad_norm_)(p, 0), p.grad
+
+    assert both(program)[0] == 5
 
 
 def test_a_lazy_module_that_runs_late_or_never():
@@ -205,10 +233,35 @@ def test_a_lazy_module_that_runs_late_or_never():
         clopt.torch.AdamW(nn.LazyLinear(3).parameters()).load_state_dict(optimizer.state_dict())
 
 
-def test_a_scheduler_that_overwrites_a_schedule_warns():
-    optimizer = clopt.torch.SGD([torch.ones(1)], lambda step: 0.1)
-    with pytest.warns(UserWarning, match="use one or the other"):
-        torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 9)
+SCHEDULERS = {
+    "OneCycleLR": lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 9),
+    "CyclicLR": lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.5, 1.0),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_may_not_overwrite_a_schedule(name):
+    optimizer = clopt.torch.SGD([p := torch.zeros(1)], lambda step: 1e-4)
+    with pytest.raises(TypeError, match="use one or the other"):
+        SCHEDULERS[name](optimizer)
+    assert optimizer.lr == 1e-4
+    optimizer.lr = 0.1
+    scheduler, p.grad = SCHEDULERS[name](optimizer), torch.ones(1)
+    optimizer.step()
+    assert -p.item() == pytest.approx(scheduler.get_last_lr()[0])
+    optimizer.lr, before = lambda step: 1e-4, p.item()
+    scheduler.step()
+    with pytest.raises(TypeError, match="use one or the other"):
+        optimizer.step()
+    assert p.item() == before
+
+
+def test_a_scheduler_on_a_wrapper_may_not_either():
+    optimizer = accelerated(clopt.torch.SGD([p := torch.zeros(1)], lambda step: 1e-4))
+    SCHEDULERS["OneCycleLR"](optimizer)
+    p.grad = torch.ones(1)
+    with pytest.raises(TypeError, match="use one or the other"):
+        optimizer.step()
 
 
 def through_a_file(saved):

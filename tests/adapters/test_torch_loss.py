@@ -425,3 +425,68 @@ def test_more_bad_input():
         cross_entropy(freed, Y)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         cross_entropy(torch.autograd.forward_ad.make_dual(X.detach(), X), Y % FEATURES)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_ignored_rows_keep_gradients_of_zero_whatever_comes_from_upstream(where, reduction, dtype):
+    inputs, target = layer(where, dtype), torch.full((ROWS,), -100, device=where)
+    logits = random(where, ROWS, CLASSES, dtype=dtype)
+    for loss, leaves in (
+        (fused_linear(*inputs, target, reduction=reduction), inputs),
+        (cross_entropy(logits, target, reduction=reduction), [logits]),
+    ):
+        assert not any(grad.any() for grad in torch.autograd.grad(loss.sum() / 0, leaves))
+
+
+@pytest.mark.parametrize("narrow", [0, 1, 2])
+def test_a_float16_gradient_gets_the_loss_scale_before_it_is_rounded(where, narrow):
+    inputs = layer(where)
+    inputs[narrow] = leaf = inputs[narrow].detach().half().requires_grad_()
+    target, weight = labels(where, ROWS), torch.full((CLASSES,), 1e-8, device=where)
+    with torch.autocast(where, torch.bfloat16):
+        loss = fused_linear(*inputs, target, weight=weight, reduction="sum")
+    (got,) = torch.autograd.grad(loss * 2**24, leaf)
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    loss = unfused_linear(*exact, target, weight=weight, reduction="sum")
+    assert_near(got, torch.autograd.grad(loss * 2**24, exact[narrow])[0], 4e-2)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_gradient_penalty_is_refused_when_compiled_too(backend, linear):
+    def loss_of(x, w, b):
+        if linear:
+            return fused_linear(x, w, b, target)
+        return cross_entropy(functional.linear(x, w, b), target)
+
+    torch.compiler.reset()
+    inputs, target = layer("cpu"), labels("cpu", ROWS)
+    loss = torch.compile(loss_of, backend=backend, fullgraph=True)(*inputs)
+    with pytest.raises(RuntimeError, match=r"second derivative|double backward|create_graph"):
+        (slope,) = torch.autograd.grad(loss, inputs[0], create_graph=True)
+        (loss + slope.square().sum()).backward()
+
+
+@pytest.mark.parametrize("major", [7, 8])
+def test_bfloat16_on_cards_before_and_from_ampere(monkeypatch, major):
+    """The card is imitated: what matters is that torch refuses this product on the older ones."""
+    addmm, widened = torch.addmm, []
+
+    def as_on_the_card(total, a, b, *dtype, beta=1, out):
+        if not dtype:
+            return addmm(total, a, b, beta=beta, out=out)
+        if major < 8:
+            raise RuntimeError("addmm with out_dtype needs Ampere for bfloat16")
+        widened.append(dtype)
+        return addmm(total, a.float(), b.float(), beta=beta, out=out)
+
+    inputs, target = layer("cpu", torch.bfloat16), labels("cpu", ROWS)
+    monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
+    monkeypatch.setattr(torch, "addmm", as_on_the_card)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 5))
+    (got,) = torch.autograd.grad(fused_linear(*inputs, target), inputs[1])
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    assert_near(got, torch.autograd.grad(unfused_linear(*exact, target), exact[1])[0], 2e-2)
+    assert bool(widened) == (major >= 8)

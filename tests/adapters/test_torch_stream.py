@@ -140,8 +140,10 @@ def test_the_header_is_exact_once_the_state_is_read(stream):
     twins, resumed = make(stream, scaler=clopt.LossScaler())
     resumed.param_groups[0].update(early_groups[0], params=twins)
     resumed.state.update(zip(twins, state, strict=True))
-    with pytest.warns(RuntimeWarning, match="lack its loss scale"):
-        assert (resumed.steps, header_of(resumed)["seed"]) == (4, 3)
+    with pytest.raises(clopt.CheckpointError, match="lack its loss scale"):
+        resumed.step()
+    resumed.param_groups[0]["clopt"] = optimizer.param_groups[0]["clopt"]
+    assert (resumed.steps, header_of(resumed)["seed"]) == (4, 3)
 
     held = optimizer.state
     go(params, optimizer, [5, 2])
@@ -236,6 +238,26 @@ def test_a_change_that_a_graph_cannot_follow_warns(stream, change):
     replay(1)  # All that it uses is still there.
     assert (params[3] != before).all()
     assert params[3].isfinite().all()
+    with pytest.raises(clopt.Error, match="was replayed after"):
+        optimizer.state_dict()
+
+
+def test_groups_that_were_copied_before_the_step_had_run_do_not_load(stream):
+    params = [torch.ones(4, device=stream.device, requires_grad=True)]
+    optimizer = clopt.torch.Prodigy(params)
+    for _ in range(3):
+        params[0].grad = params[0].detach().clone()
+        optimizer.step()
+    groups = [group | {"params": [0]} for group in optimizer.param_groups]
+    saved = {"param_groups": groups, "state": {0: optimizer.state[params[0]]}}
+    with pytest.raises(clopt.CheckpointError, match=r"state per optimizer.*state_dict"):
+        clopt.torch.Prodigy(params).load_state_dict(saved)
+
+
+def test_a_graph_cannot_freeze_the_loss_scale(stream):
+    make(stream, scaler=(scaler := clopt.LossScaler()), capturable=True)
+    with pytest.raises(clopt.Error, match="scale_loss"):
+        stream.capture(lambda: scaler.scale)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -71,15 +71,19 @@ def test_trainer_with_gradient_release(tmp_path, monkeypatch):
             clopt.torch.fuse_loss(model), tmp_path, clopt.torch.AdamW, options, **settings
         )
 
-    clip = staticmethod(torch.nn.utils.clip_grad_norm_)  # as older versions do, even to infinity
+    def clip(_, *arguments):
+        """Some versions measure the norm by clipping to infinity."""
+        norms.append(float(norm := torch.nn.utils.clip_grad_norm_(*arguments)))
+        return norm
+
+    norms = []
     monkeypatch.setattr("accelerate.Accelerator.clip_grad_norm_", clip)
-    with pytest.warns(UserWarning, match="grad_norm that Trainer logs"):
-        got = run(gpt2(torch.bfloat16))
-    torch.testing.assert_close(got, run(gpt2(torch.bfloat16), False), rtol=0, atol=0)
-    for name in ("max_grad_norm", "gradient_accumulation_steps"):
-        with pytest.raises(ValueError, match=f"Trainer's {name}"):
-            run(model := gpt2(torch.bfloat16), **{name: 2})
-        assert all(map(torch.equal, model.cpu().parameters(), gpt2(torch.bfloat16).parameters()))
+    got, wanted = run(gpt2(torch.bfloat16)), run(gpt2(torch.bfloat16), False)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    assert len(norms) == 12 and norms[:6] == pytest.approx(norms[6:], rel=0.01)
+    for name, value in (("max_grad_norm", 0.01), ("gradient_accumulation_steps", 2)):
+        with pytest.raises(clopt.Error, match=f"Trainer.*{name}"):
+            run(gpt2(torch.bfloat16), **{name: value})
 
 
 def test_lora(tmp_path):

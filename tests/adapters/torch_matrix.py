@@ -35,7 +35,8 @@ def trained(kind, options):
 def check_error(kind, error):
     case = error.optimizer_error_input
     params = [torch.ones(2, 3, requires_grad=True)] if case.params is None else case.params
-    if any(words in case.desc for words in ALLOWED):
+    three_axes = "only support 2D" in case.desc and any(p.ndim == 3 for p in params)
+    if any(words in case.desc for words in ALLOWED) and not three_axes:
         kind(params, **case.kwargs).step()
         return
     wanted = next((v for words, v in REFUSED.items() if words in case.desc), error.error_type)

@@ -88,7 +88,8 @@ def test_version_1_files_load_for_ever(shape, format_name):
     loaded = {
         f"state.{k}.{name}": a for k, entry in state["state"].items() for name, a in entry.items()
     }
-    assert frozen(loaded) == frozen(saved)
+    codes = {key: loaded[key][..., 0] for key in loaded if f"{key}_scale" in loaded}
+    assert frozen(loaded | codes) == frozen(saved)
     assert (optimizer.steps, state["clopt"]["scaler"]) == (5, {"scale": 2, "good_steps": 2})
     storage = STORAGE[format_name][1]
     assert state["clopt"]["seed"] == storage.get("seed", 0)

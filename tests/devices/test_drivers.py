@@ -146,3 +146,34 @@ assert w.tolist() == [0.5, 1]
 assert Device["CL"].device_name == clopt.default_queue().device.name
 """
     python("-c", script, OPENCL_PATH=os.__file__, DEV="CL")
+
+
+SIGNALS = """
+import signal, threading, numpy as np, clopt
+
+def train():
+    {}
+
+heard, numbers = [], [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGXCPU]
+for number in numbers:
+    signal.signal(number, lambda number, _: heard.append(number))
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+(thread := threading.Thread(target=train)).start()
+thread.join()
+for number in (*numbers, signal.SIGHUP):
+    signal.raise_signal(number)
+print(heard == numbers)
+"""
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        "clopt.SGD([p := np.ones(3, 'f')]).step([p.copy()])",
+        "import tinygrad; clopt.tinygrad.SGD([tinygrad.Tensor([1.0], device='CL')])",
+    ],
+    ids=["core", "tinygrad"],
+)
+def test_signal_handlers_outlast_opening_a_device(training):
+    done = python("-c", SIGNALS.format(training), DEV="CL")
+    assert (done.stdout.strip(), done.stderr) == ("True", "")

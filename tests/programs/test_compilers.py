@@ -13,14 +13,15 @@ from support import FORMATS, THREE_BYTES, device, normal, run
 import clopt
 from clopt._devices import ptx
 from clopt._devices.profile import CPU, VENDORS
-from clopt._dtypes import BFLOAT16
+from clopt._dtypes import BFLOAT16, FLOAT32
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
 from clopt._losses.chain import chain
 from clopt._lru import LRU
-from clopt._ops import products
+from clopt._ops import norm, products
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
+from clopt._tensors.view import View
 
 ROCM = next(Path("/usr/lib").glob("*/amdgcn/bitcode"), None)  # Debian's rocm-device-libs
 CLANG = shutil.which("clang-15") or shutil.which("clang")
@@ -35,8 +36,9 @@ def launch_everything():
     (optimizer := clopt.ScheduleFreeAdamW(params)).step(clopt.zeros_like(params))
     optimizer.eval()
     optimizer.train()
-    long_and_interleaved = [np.ones((4100, 2), "f"), np.ones((2, 3, 4), "f").transpose(1, 0, 2)]
-    clopt.Muon(long_and_interleaved).step([np.ones_like(p) for p in long_and_interleaved])
+    long_and_interleaved = [np.ones((4100, 2), "f"), np.ones((2, 3, 4), "f").transpose(2, 0, 1)]
+    optimizer = clopt.Muon(long_and_interleaved, stacked=True)
+    optimizer.step([np.ones_like(p) for p in long_and_interleaved])
     clopt.AdamW(params, caution=True).step(clopt.zeros_like(params))
     for dtype, storage in list(FORMATS.values())[2:]:
         params = [device(np.ones((4, 4)), dtype)]
@@ -46,6 +48,7 @@ def launch_everything():
     optimizer.ema()
     clopt.AdEMAMix(params, **THREE_BYTES).step(clopt.zeros_like(params))
     plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
+    plan.planned(stream, lambda new: norm.add_finished_norms(new, [(View(), 0)], FLOAT32, [View()]))
     x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
     for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
         function(x, 1)

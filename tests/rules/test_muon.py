@@ -10,7 +10,7 @@ import numpy as np
 import papers
 import pytest
 import torch
-from support import bits, device, frozen, host, normal, own_rule
+from support import bits, counted, device, frozen, host, normal, own_rule
 
 import clopt
 from clopt import Hyper, State
@@ -57,7 +57,7 @@ def tile(request, impose, monkeypatch):
 def directions(grads, like=None, **options):
     """What one step orthogonalizes these to."""
     params = like or clopt.to_device([np.zeros(g.shape, g.dtype) for g in grads])
-    clopt.Muon(params, **ONLY_DIRECTION | options).step(grads)
+    clopt.Muon(params, **ONLY_DIRECTION | options, stacked=False).step(grads)
     return [-host(p) / np.sqrt(max(1, len(p) ** 2 / max(p.size, 1))) for p in params]
 
 
@@ -140,7 +140,10 @@ def test_batches_and_launches_are_bounded_and_change_no_bit(shape, monkeypatch):
 
 def test_the_workspace_does_not_grow_with_the_model():
     def room(layers):
-        layer = [orthogonalize.Matrix(768, n, n) for n in (768, 2304, 3072, 3072)]
+        layer = [
+            orthogonalize.Matrices(orthogonalize.Matrix(768, n, n, n, 0), (0,))
+            for n in (768, 2304, 3072, 3072)
+        ]
         return orthogonalize.Workspace(products.Products(), layer * layers)._room(2**31)
 
     assert max(room(1)) < max(room(12)) <= max(room(1000)) <= 2**25
@@ -309,3 +312,65 @@ def test_a_checkpoint_opens_just_after_a_group_changed_its_rule(first):
     optimizer.step(grads)
     resumed.step(grads)
     assert bits(copies[0]) == bits(params[0])
+
+
+def by_expert(grad):
+    matrices = grad.astype(float).reshape(-1, *grad.shape[-2:])
+    scale = np.sqrt(max(1, grad.shape[-2] / grad.shape[-1]))
+    return scale * np.reshape([papers.orthogonalize(each) for each in matrices], grad.shape)
+
+
+def test_each_expert_of_a_stack_is_orthogonalized_by_itself(tile):
+    grads = normal([(8, 128, 64), (3, 9, 21), (2, 3, 7, 5), (1, 6, 4), (4, 1, 9), (21, 9)])
+    grads[0] *= np.logspace(-4, 3, 8, dtype="f")[:, None, None]
+    params = clopt.to_device([np.zeros_like(grad) for grad in grads])
+    clopt.Muon(params, **ONLY_DIRECTION, stacked=True).step(grads)
+    for param, grad in zip(params, grads, strict=True):
+        assert distance(-host(param), by_expert(grad)) < tile, grad.shape
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (2, 1, 0)])
+def test_finds_the_experts_in_any_layout(order, impose):
+    impose(tensor_cores=False)
+    grads = normal([(3, 9, 5), (2, 1, 6), (2, 6, 1)])
+    params = [np.zeros(g.transpose(order).shape, "f").transpose(np.argsort(order)) for g in grads]
+    clopt.Muon(params, **ONLY_DIRECTION, stacked=True).step(grads)
+    assert max(distance(-p, by_expert(g)) for p, g in zip(params, grads, strict=True)) < 1e-4
+
+
+def test_experts_take_no_more_launches_than_one_matrix(monkeypatch):
+    def launches(experts):
+        grads = normal([(experts, 16, 8)])
+        optimizer = clopt.Muon([np.zeros_like(grads[0])], stacked=True)
+        calls = counted(monkeypatch, opencl.OpenCLDevice, "launch")
+        optimizer.step(grads)
+        return len(calls)
+
+    assert launches(64) == launches(2) <= launches(1) + 1
+
+
+def test_three_axes_are_refused_until_a_group_says_what_they_are(tmp_path):
+    params, grads = {"experts": np.zeros((3, 9, 5), "f")}, normal([(3, 9, 5)])
+    with pytest.raises(ValueError, match=r"params\['experts'\].*stacked=True.*stacked=False"):
+        clopt.Muon(params)
+    with pytest.raises(ValueError, match=r'"stacked": Hyper\(False\)'):
+        own_rule(tmp_path, "p -= orthogonalize(g);")(params)
+    with pytest.raises(TypeError, match="stacked must be True or False"):
+        clopt.Muon(params, stacked="yes")
+    optimizer = clopt.Muon(params, **ONLY_DIRECTION, use_muon=False)
+    optimizer.param_groups[0]["use_muon"] = True
+    with pytest.raises(ValueError, match="stacked=True"):
+        optimizer.step(grads)
+    assert not params["experts"].any()
+    optimizer.param_groups[0]["stacked"] = True
+    (resumed := clopt.Muon(params, stacked=False)).load_state_dict(optimizer.state_dict())
+    resumed.step(grads)
+    assert distance(-params["experts"], by_expert(grads[0])) < 0.04
+
+
+def test_a_users_rule_takes_stacks_too(tmp_path):
+    rule = "p -= sqrt(fan_out() / fan_in()) * orthogonalize(g);"
+    kind, grads = own_rule(tmp_path, rule, {"stacked": Hyper(False)}), normal([(3, 9, 5)])
+    kind([p := np.zeros((3, 9, 5), "f")], stacked=True).step(grads)
+    assert distance(-p, by_expert(grads[0])) < 0.04

@@ -2,7 +2,7 @@
 
 from clopt._checks import FINITE
 from clopt._optim.optimizer import Optimizer
-from clopt._rules.declare import Choice, Count, Hyper, State
+from clopt._rules.declare import Choice, Count, Hyper, Stacking, State
 
 
 class Muon(Optimizer):
@@ -16,9 +16,16 @@ class Muon(Optimizer):
     a, b and c are `ns_coefficients`. The scale is sqrt(max(1, rows / columns)), or with
     `adjust_lr_fn="match_rms_adamw"`, 0.2 sqrt(max(rows, columns)).
 
-    Unlike torch's it takes a whole model. Axes after the first are flattened into columns.
-    Tensors of fewer than two axes, and groups with `use_muon=False`, take AdamW with
-    `adamw_betas` and `adamw_eps`. Put embeddings and the output layer in such a group.
+    Unlike torch's it takes a whole model. Tensors of fewer than two axes, and groups with
+    `use_muon=False`, take AdamW with `adamw_betas` and `adamw_eps`. Put embeddings and the output
+    layer in such a group.
+
+    With `stacked=True`, the last two axes of a weight are its matrices, as for stacked experts.
+    With False, axes after the first are flattened into columns, as for a convolution. With None,
+    a weight of three axes is refused, since it may be either, and one of more is flattened.
+
+    `adjust_lr_fn="tinygrad"` gives tinygrad's form, and is the default in clopt.tinygrad. The
+    scale is 1, and a vector is orthogonalized as a matrix of one column.
     """
 
     template = "rules/muon.cl.j2"
@@ -30,10 +37,11 @@ class Muon(Optimizer):
         "ns_coefficients": Hyper((3.4445, -4.775, 2.0315), FINITE),
         "eps": Hyper(1e-7),
         "ns_steps": Count(5, "[0, 100)"),
-        "adjust_lr_fn": Choice(None, among=(None, "original", "match_rms_adamw")),
+        "adjust_lr_fn": Choice(None, among=(None, "original", "match_rms_adamw", "tinygrad")),
         "use_muon": Hyper(True),
         "adamw_betas": Hyper((0.9, 0.95), "[0, 1)"),
         "adamw_eps": Hyper(1e-8),
+        "stacked": Stacking(None),
     }
     states = {
         "momentum_buffer": State(moment=1),

@@ -51,6 +51,7 @@ class Prodigy(Optimizer):
         "d_numerator": State(per="optimizer"),
         "k": State(per="optimizer"),  # steps in which there was a gradient to go by
     }
+    _needs_small_steps = True
 
     @staticmethod
     def constants(options: Mapping[str, Any]) -> Mapping[str, float]:

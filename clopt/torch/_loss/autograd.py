@@ -27,13 +27,26 @@ def differentiable(
     wanted = tuple(torch.is_grad_enabled() and each.requires_grad for each in inputs)
     early = (
         settings.reduction != "none"  # Each row would have its own factor.
-        and settings.dtype != torch.float16  # Small entries would vanish before the loss scale.
+        # In float16, small entries would vanish before the loss scale reached them.
+        and torch.float16 not in (settings.dtype, *(each.dtype for each in inputs))
         # A compiled graph may not multiply in place, and a copy of all logits costs more.
         and not (torch.compiler.is_compiling() and len(inputs) == 1)
     )
     overwrite = overwrite and not (_is_recorded() or _has_saved_tensor_hooks())
     apply: Callable[..., Tensor] = _Loss.apply
-    return apply(settings, wanted, early, overwrite, target, weight, *inputs)
+    loss = apply(settings, wanted, early, overwrite, target, weight, *inputs)
+    if torch.compiler.is_compiling() and any(wanted):
+        loss = _differentiable_once(loss, list(inputs))
+    return loss
+
+
+def _refuse_second_derivative() -> None:
+    """For a backward pass, in which autograd is on only with create_graph=True."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "clopt's cross-entropy has no second derivative, and create_graph=True asks for one; "
+            f"{kernels.INSTEAD}"
+        )
 
 
 def _is_recorded() -> bool:
@@ -71,11 +84,8 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         settings, wanted, early, overwrite = ctx.call
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            raise RuntimeError(
-                "clopt's cross-entropy has no second derivative, and create_graph=True asks for "
-                f"one; {kernels.INSTEAD}"
-            )
+        if not torch.compiler.is_compiling():
+            _refuse_second_derivative()
         last_use = not (_is_recorded() or torch._C._autograd._get_current_graph_task_keep_graph())
         saved = ctx.saved_tensors
         if not early:
@@ -178,3 +188,27 @@ def _multiplied(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
 @_multiplied.register_fake
 def _(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
     return [torch.empty_like(grad) for grad in grads]
+
+
+@torch.library.custom_op("clopt::differentiable_once", mutates_args=())
+def _differentiable_once(loss: Tensor, inputs: list[Tensor]) -> Tensor:
+    """The loss again, with a backward pass that refuses a second derivative when it is compiled.
+
+    torch.compile traces `_Loss.backward` only once, so a check there would not run again.
+    """
+    return loss.clone()
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, list[Tensor]], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1])
+
+
+def _checked_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, list[None]]:
+    _refuse_second_derivative()
+    # Most back ends trace this too. In torch 2.11 they refuse only if it uses one of the inputs.
+    inputs = list(ctx.saved_tensors)
+    return _differentiable_once(upstream, inputs), [None] * len(inputs)
+
+
+_differentiable_once.register_fake(lambda loss, inputs: torch.empty_like(loss))
+_differentiable_once.register_autograd(_checked_backward, setup_context=_save_inputs)

@@ -34,8 +34,8 @@ HOST = Tuning(2**27, 16, 1)
 # cuBLAS takes six times as long for 50257 classes as for 50256.
 CARD = Tuning(2**29, 128, 64)
 
-# Whether a card adds a product to a wider total. To compare versions takes as long as a launch.
-_WIDENS = torch.__version__ >= "2.8"
+# To compare versions takes as long as a launch.
+_ADDMM_TAKES_A_DTYPE = torch.__version__ >= "2.8"
 
 
 def evaluate(
@@ -107,6 +107,7 @@ class _Layer:
 
         # A sum over chunks in 16 bits would be rounded once for each.
         least = torch.float32 if rows > self._height else dtype
+        self._widens = _adds_to_wider_totals(self._weight)
         self._sums = [
             self._fresh(each.shape, torch.promote_types(each.dtype, least)) if wants else None
             for each, wants in zip(parameters, wanted, strict=True)
@@ -135,28 +136,34 @@ class _Layer:
         for span in self._spans:
             grad = self._buffer[: len(x), span]
             if dx is not None:
-                _product(dx, grad, self._weight[span], first=not span.start)
+                self._product(dx, grad, self._weight[span], first=not span.start)
             if dw is not None:
-                _product(dw[span], grad.T, x, first)
+                self._product(dw[span], grad.T, x, first)
             if db is not None:
-                _product(db[None, span], x.new_ones(1, len(x)), grad, first)
+                self._product(db[None, span], x.new_ones(1, len(x)), grad, first)
 
     def gradients(self) -> list[Tensor]:
         del self._buffer, self._weight
         pairs = zip(self._sums, self._parameters, strict=True)
         return [total.to(parameter.dtype) for total, parameter in pairs if total is not None]
 
+    def _product(self, total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+        """Add a product to a total, which may be wider, and holds nothing before the first."""
+        beta = 0 if first else 1
+        if total.dtype == a.dtype:
+            torch.addmm(total, a, b, beta=beta, out=total)
+        elif self._widens:
+            torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+        else:
+            narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
+            (total.copy_ if first else total.add_)(narrow)
 
-def _product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """Add a product to a total, which may be wider, and holds nothing before the first."""
-    beta = 0 if first else 1
-    if total.dtype == a.dtype:
-        torch.addmm(total, a, b, beta=beta, out=total)
-    elif total.is_cuda and _WIDENS:
-        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
-    else:
-        narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
-        (total.copy_ if first else total.add_)(narrow)
+
+def _adds_to_wider_totals(factor: Tensor) -> bool:
+    """Whether torch can add a product of such tensors to float32. bfloat16 needs Ampere."""
+    if not (factor.is_cuda and _ADDMM_TAKES_A_DTYPE):
+        return False
+    return factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
 
 
 def _rounded_up(number: int, multiple: int) -> int:

@@ -1,0 +1,1 @@
+"""Gradient release: updating weights inside the backward pass, and freeing their gradients."""
