@@ -133,6 +133,9 @@ def match(params: Params, saved: Any) -> Checkpoint:
     else:
         if groups and groups[0].get("clopt") is not None:
             progress = progress_in(params, field(groups[0], "clopt", str))
+            with checking():  # These are the options that a distributed checkpoint may skip.
+                for k, options in enumerate(json.loads(groups[0]["clopt"]).get("options", ())):
+                    groups[k : k + 1] = [options | group for group in groups[k : k + 1]]
         else:  # torch keeps no count of its own, but a tensor that was never left out has it.
             _require_same_optimizer(params.declaration, groups)
             if entries and (shared := params.declaration.shared_states):

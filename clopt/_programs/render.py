@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from traceback import walk_tb
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -60,15 +61,20 @@ class _WholeLines(Extension):
 
     def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
         unfinished = None  # the last line so far whose C a tag has cut short
+        in_comment = False
         for token in stream:
             tag = stream.current.value if token.type == "block_begin" else None
             starts = tag or token.type in ("data", "variable_begin")
-            if unfinished and starts and (token.lineno > unfinished or tag == "endfor"):
+            ends_body = tag == "endfor" or (tag == "endmacro" and in_comment)
+            if unfinished and starts and (token.lineno > unfinished or ends_body):
                 yield Token(unfinished, "data", f"{SOFT}\n")
             if tag == "include":
                 where = mark(Path(stream.filename or "").as_posix(), token.lineno)
                 yield Token(token.lineno, "data", INCLUDE + where)
             yield token
+            if token.type == "data":
+                *whole_lines, rest = token.value.split("\n")
+                in_comment = "//" in rest or (in_comment and not whole_lines)
             if token.type == "variable_end":
                 unfinished = token.lineno
             elif token.type == "data" and not token.value.endswith("\n"):
@@ -101,9 +107,38 @@ def _decoded(name: str, content: bytes) -> str:
     return text
 
 
+class OnOrOff:
+    """A hyperparameter's number as Jinja sees it. Only whether it is 0 or None is known there."""
+
+    def __init__(self, name: str, on: bool) -> None:
+        self._name, self._on = name, on
+
+    def __bool__(self) -> bool:
+        return self._on
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"Jinja knows only whether {self._name} is on, as in {{% if {self._name} %}}; use its "
+            "value in C"
+        )
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __index__ = __str__ = refuse
+
+
+class _Environment(jinja2.Environment):
+    def join_path(self, template: str, parent: str) -> str:
+        """A user's template includes and imports the files beside it."""
+        beside = Path(parent).parent / template
+        return str(beside) if beside.is_absolute() and beside.is_file() else template
+
+
+def _refusing_numbers(test: Any) -> Callable[..., object]:
+    return lambda x, *rest, **named: x.refuse() if type(x) is OnOrOff else test(x, *rest, **named)
+
+
 @cache
 def _environment(*extensions: type[Extension]) -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = _Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.FunctionLoader(_users_template), jinja2.FileSystemLoader(KERNELS)]
         ),
@@ -113,6 +148,11 @@ def _environment(*extensions: type[Extension]) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    for name in ("none", "true", "false", "sameas", "number", "integer", "float"):
+        environment.tests[name] = _refusing_numbers(environment.tests[name])
+    for name in ("int", "float"):  # These filters would turn the refusal into a 0.
+        environment.filters[name] = _refusing_numbers(environment.filters[name])
+    return environment
 
 
 def _rendered(environment: jinja2.Environment, template: str, context: Mapping[str, object]) -> str:
@@ -126,7 +166,8 @@ def _rendered(environment: jinja2.Environment, template: str, context: Mapping[s
             for frame, line in walk_tb(error.__traceback__)
             if "__jinja_exception__" in frame.f_globals
         ]
-        raise BuildError(f"{places[-1] if places else template}: {error}") from error
+        cause = "there is no file " * isinstance(error, jinja2.TemplateNotFound) + str(error)
+        raise BuildError(f"{places[-1] if places else template}: {cause}") from error
 
 
 def rule(template: str, context: Mapping[str, object]) -> str:

@@ -15,7 +15,7 @@ from clopt._programs import render
 from clopt._rules import parse
 from clopt._rules.axes import LINES
 from clopt._rules.calls import Iteration
-from clopt._rules.declare import C_WORDS, Declaration, Level
+from clopt._rules.declare import C_WORDS, Choice, Declaration, Level
 from clopt._rules.order import require_order
 from clopt._rules.parse import Reduction, Section
 from clopt._rules.statements import assigns_existing
@@ -25,7 +25,7 @@ from clopt._tensors.layout import Layout
 class Structure(NamedTuple):
     """What of a group's options is more than a number."""
 
-    flags: tuple[tuple[str, bool | str], ...]  # A number is on unless it is 0 or None.
+    flags: tuple[tuple[str, bool | str | None], ...]  # A number is on unless it is 0 or None.
     averages: bool
     master_bits: int
     stochastic_rounding: bool
@@ -36,9 +36,10 @@ class Structure(NamedTuple):
 
 def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Structure:
     """The rate must be a number. That it is 0 is an ordinary point of a schedule."""
-    members = declaration.members(options)
+    members, declared = declaration.members(options), declaration.hyperparameters
+    choices = [name for name in declared if isinstance(declared[name], Choice)]
     return Structure(
-        tuple((n, v if isinstance(v, str) else bool(v)) for n, v in members.items() if n != "lr"),
+        tuple((n, v if n in choices else bool(v)) for n, v in members.items() if n != "lr"),
         options["ema_decay"] is not None,
         options["master_bits"],
         options["stochastic_rounding"],
@@ -110,7 +111,12 @@ def stored_state(
 def sections_of(
     template: str, structure: Structure, dtype: DType, matrix: bool
 ) -> tuple[Section, ...]:
-    texts = [render.rule(template, {**dict(structure.flags), "matrix": matrix})]
+    numbers = {name for name, value in structure.flags if value is not None} & {*structure.numbers}
+    flags = {
+        name: render.OnOrOff(name, bool(value)) if name in numbers else value
+        for name, value in structure.flags
+    }
+    texts = [render.rule(template, flags | {"matrix": matrix})]
     if structure.averages:
         texts.append(render.rule("step/ema.cl.j2", {}))
     single = arithmetic(dtype) == FLOAT32

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from clopt._optim.adapter import saved_rate
+from clopt._rules.declare import LaterHyper
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._adapter import TorchAdapter
@@ -35,7 +36,16 @@ def finished(
         mark_codes(entry)
     most = max((int(entry["step"]) for entry in counted), default=0)
     sets = adapter.state_sets(counted)
-    groups[0][HEADER] = json.dumps(about | {"most_steps": most, "state_sets": sets})
+    # A distributed checkpoint reads only the options that the loading optimizer's groups have.
+    declared = adapter.core.hyperparameters.items()
+    optional = [name for name, hyper in declared if isinstance(hyper, LaterHyper)]
+    options = [
+        {name: native(group[name]) for name in optional if name in group} for group in groups
+    ]
+    about |= {"most_steps": most, "state_sets": sets} | (
+        {"options": options} if any(options) else {}
+    )
+    groups[0][HEADER] = json.dumps(about)
     unsaved = {"scaler", *adapter.switches, *adapter.shared_states}
     peer = torch_class(type(adapter.core))
     for k, group in enumerate(groups):

@@ -362,6 +362,11 @@ def test_a_use_that_needs_the_values_is_refused(use):
         (lambda m, o: m.blocks[9].zero_grad(set_to_none=False), "blocks.9.*dropped"),
         (lambda m, o: m.blocks.zero_grad(), "blocks.*dropped"),
         (lambda m, o: m.blocks[9][0].bias.detach().mul_(0.9), "blocks.9.*edited"),
+        (lambda m, o: m.blocks[9][0].bias.data.mul_(0.9), "blocks.9.*edited"),
+        (lambda m, o: setattr(m.blocks[9][0].bias, "data", torch.ones(24)), "blocks.9.*edited"),
+        (lambda m, o: setattr(m.blocks[9][0].bias.grad, "data", torch.ones(24)), "blocks.9.*freed"),
+        (lambda m, o: o.state.clear(), "state was edited"),
+        (lambda m, o: o.state[m.blocks[9][0].bias]["exp_avg"].zero_(), "blocks.9.*state was"),
         (lambda m, o: o.param_groups[0].update(lr=0.5), "lr of group 0 changed"),
         (lambda m, o: o.param_groups[0].update(betas=(0.5, 0.5)), "betas of group 0"),
     ],
@@ -369,12 +374,13 @@ def test_a_use_that_needs_the_values_is_refused(use):
 def test_what_comes_too_late(late, message):
     model, optimizer = make()
     model(0).backward()
-    late(model, optimizer)
     with pytest.raises(clopt.Error, match=message):
+        late(model, optimizer)
         optimizer.step()
     assert optimizer.steps == 0
     recover(optimizer)
     assert train(model, optimizer)[1].steps == 5
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
 
 
 @pytest.mark.parametrize("by", ["optimizer", "model"])

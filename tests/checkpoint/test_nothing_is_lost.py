@@ -193,6 +193,16 @@ def test_a_distributed_checkpoint_of_other_options_is_refused(tmp_path, saved, m
         through_files(saver, loader, tmp_path, partial=True)
 
 
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(("name", "option"), [("AdamW", "caution"), ("Muon", "stacked")])
+def test_a_distributed_checkpoint_brings_options_that_the_loader_lacks(
+    tmp_path, name, option, flat
+):
+    kind = getattr(clopt.torch, name)
+    loader = through_files(model_for(kind, 3, **{option: True}), model_for(kind), tmp_path, flat)
+    assert loader[1].param_groups[0][option] is True
+
+
 def goes_on_alike(saver, loader):
     for ours, theirs in zip(loader, saver, strict=True):
         ours.load_state_dict(copy.deepcopy(theirs.state_dict()))

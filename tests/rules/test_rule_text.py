@@ -27,6 +27,7 @@ def move_of(path, content, **declared):
         ("if (lr == 0) p -= 1; else{% if on %}\np -= 2;{% endif %}", 2),
         ("{% for k in [1, 2] %}p -= {{ k }}; // note {% endfor %}\np -= 4;", 7),
         ("p -= 1; // {% if on %} p -= 2; {% endif %} p -= 4;", 1),
+        ("{% macro m() %}p -= 1; // note{% endmacro %}\n{{ m() }} p -= 2;", 3),
         ("p -= 1; // goes on \\\np -= 2;\np -= 4;", 5),
         ("{% per tensor %}\nscalar a = 2 * lr, b = 3 * lr;\n{% per element %}\np -= a * b;", 6),
         ("{% per tensor %}\nscalar const b[] = {3, 4}, c = b[1];{% per element %}p -= c;", 4),
@@ -70,7 +71,12 @@ def test_it_means_what_c_means(tmp_path, text, move):
         ("real eps = g;\n{% per tensor %}\nscalar a = eps;{% per element %}p -= a;", 3, "not one"),
         ("p -= g;{% per tensor %}\nscalar a = sum(g - mean(g));", 2, "another section"),
         ("p -= g;{% per tensor %}\nscalar a = sum(g *= 2);", 2, "assigns nothing"),
-        ("p -= g;{% per tensor %}\nwhile (c < 3) { scalar a = sum(g * c); ++c; }", 2, "another section"),
+        ("p -= g;{% per tensor %}\nwhile (c < 3) { scalar a = sum(g * c); ++c; }", 2, "another"),
+        *((f"p -= g;\n{{% if eps {test} %}}{{% endif %}}", 2, "only whether eps is on")
+          for test in ("== 2", "< 1", "is none", "| int", "in [0.5]")),
+        ("p -= g;\n{% for _ in range(eps) %}{% endfor %}", 2, "only whether eps is on"),
+        ("p -= g;\np -= {{ eps }};", 2, "only whether eps is on"),
+        ('p -= g;\n{% include "absent.j2" %}', 2, "there is no file absent.j2"),
         ("\n#if 0\np -= g;\n#endif", 2, "{% if %}"),
         ("p -= g;\n{{ 1 // 0 }}", 2, "by zero"),
     ],
@@ -79,6 +85,11 @@ def test_it_is_refused_at_its_line(tmp_path, text, line, message):
     states = {"m": clopt.State(), "c": clopt.State("tensor", 1)}
     with pytest.raises(clopt.BuildError, match=rf"own\.cl\.j2:{line}: .*{message}"):
         move_of(tmp_path / "own.cl.j2", text, states=states)
+
+
+def test_it_includes_the_files_beside_it(tmp_path):
+    (tmp_path / "part.j2").write_text("p -= 2;")
+    assert move_of(tmp_path / "own.j2", 'p -= 1;\n{% include "part.j2" ignore missing %}') == 3
 
 
 # Text that would change a rule if it were taken for code. It holds no line end, and ends nothing.

@@ -19,7 +19,7 @@ from clopt._errors import warn
 from clopt.torch import _reach
 from clopt.torch._adapter import MOST_BUCKETS
 from clopt.torch._cuda import current_stream
-from clopt.torch._release import limits
+from clopt.torch._release import edits, limits
 from clopt.torch._release.stand_in import (
     SECOND_GRADIENT,
     Reads,
@@ -59,6 +59,7 @@ class _Step:
     stream: int | None = None  # of the first gradient
     options: list[dict[str, Any]] = field(default_factory=list)  # as the first update used them
     updated: dict[int, _Updated] = field(default_factory=dict)  # by the parameter's id
+    states: dict[int, object] = field(default_factory=dict)  # their state's versions, likewise
     bucket: dict[int, Tensor] = field(default_factory=dict)
     nbytes: int = 0
     ending: bool = False
@@ -139,7 +140,11 @@ class Release:
     def _update_bucket(self, step: _Step) -> None:
         step.options, step.ending = step.options if step.updated else self._options(), False
         with torch.no_grad(), guard, self._optimizer._turn:
-            self._optimizer._current().step_some(list(step.bucket.values()))
+            self._optimizer._current().step_some(params := list(step.bucket.values()))
+        step.states |= {id(param): self._state_versions(param) for param in params}
+
+    def _state_versions(self, param: Tensor) -> object:
+        return edits.state_versions(vars(self._optimizer)["state"].get(param, {}))
 
     def note_update(self, updated: Iterable[tuple[int, Tensor, str]], norms: Any) -> None:
         """Put stand-ins in their gradients' places, and close the step if they were its last.
@@ -152,11 +157,15 @@ class Release:
             record = Record(label, norms, index, self._reads)
             param.grad = StandIn(param if param.grad is None else param.grad, record)
             step.updated[id(param)] = _Updated(param, record, param._version)
+            if not step.ending:
+                edits.count_data_edits(param)
         step.bucket, step.nbytes = {}, 0
         if step.ending:
             self.abandon()
 
     def abandon(self) -> None:
+        for each in self._step.updated.values() if self._step else ():
+            edits.stop_counting(each.param)
         self._step = None
 
     def prepare_end(self) -> list[Tensor]:
@@ -205,6 +214,8 @@ class Release:
                 what = "gradient was dropped" if _is_dropped(param) else "gradient was replaced"
             elif param._version != version:
                 what = "values were edited"
+            elif id(param) in step.states and step.states[id(param)] != self._state_versions(param):
+                what = "state was edited"
             else:
                 continue
             raise self._refusal(

@@ -88,6 +88,17 @@ class StandIn(Tensor):
         return record.values
 
     # These reach a tensor's memory without the dispatcher.
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, StandIn):  # `model.to()` moves a gradient in this way.
+            Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        else:
+            self.read("assigning to .data").data = values
+
     def data_ptr(self) -> int:
         return self.read("data_ptr").data_ptr()
 
