@@ -1,18 +1,14 @@
-"""Giving every optimizer, a user's own included, a twin in a framework's form."""
+"""Making a class in a framework's form for every optimizer, a user's own included."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import methodcaller
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, cast
 
-from clopt._optim.optimizer import Optimizer, signature_of
+from clopt._optim.optimizer import Optimizer
+from clopt._optim.signature import keywords_of, only_shows_keywords, show_keywords
 from clopt._optim.template import is_built_in
 
-# Any other built-in name gives way: programs may have had their own optimizer of it first.
-_FIRST_RELEASED = frozenset(
-    {"ASGD", "AdEMAMix", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LAMB"}
-    | {"LARS", "Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "ScheduleFreeAdamW"}
-)
-_twins: dict[tuple[type, type], type] = {}
+_DECLARATION = {"template", "hyperparameters", "states", "check", "constants"}
 
 
 def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
@@ -28,13 +24,16 @@ def built_in() -> list[str]:
 
 
 def named(module: str, name: str) -> type[Optimizer]:
-    """Most built-in names mean the built-in optimizers; among users' own, the latest wins."""
+    """The optimizer that `module.name` stands for. Among a user's own, it is the latest."""
     found = [kind for kind in descendants() if kind.__name__ == name]
     if not found:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    ours = [kind for kind in found if is_built_in(kind)]
-    users = [kind for kind in found if kind not in ours]
-    return ((ours or users) if name in _FIRST_RELEASED else (users or ours))[-1]
+    if len(found) > 1 and any(map(is_built_in, found)):
+        raise TypeError(
+            f"{module}.{name} may mean clopt's optimizer or the one of that name in your program; "
+            f"rename yours, or say which with {module}.adapt(the_class)"
+        )
+    return found[-1]
 
 
 def by_keyword(
@@ -50,39 +49,36 @@ def by_keyword(
     return {**given, **keywords}
 
 
-def twin(kind: type[Optimizer], base: type, module: str, **keywords: Any) -> type:
-    """A subclass of `base` for this optimizer.
+def adapted(kind: type[Optimizer], base: Any, module: str) -> type:
+    """A subclass of an adapter's `base` for this optimizer, to be shown in `module`.
 
-    Methods that the optimizer adds, such as `eval`, go through the base's `_call`, and the
-    properties of built-in ones through its `_read`.
+    It takes over the methods that the optimizer adds, such as `eval`. The base's `_keywords`
+    returns the adapter's own keywords, and the names that may come by position.
     """
     if not (
         isinstance(kind, type) and issubclass(kind, Optimizer) and hasattr(kind, "_declaration")
     ):
         raise TypeError(f"{kind!r} is not a subclass of clopt.Optimizer with a template")
+    return _new_class(cast(Any, kind), base, module)
 
-    if (kind, base) in _twins:  # Pickle finds a class by its name, and wants the same one.
-        return _twins[kind, base]
 
-    def forwarded(name: str) -> Callable[..., Any]:
-        def method(self: Any, *arguments: Any, **options: Any) -> Any:
-            return self._call(name, *arguments, **options)
-
-        method.__name__, method.__doc__ = name, getattr(kind, name).__doc__
-        return method
-
-    added = [name for name in set(dir(kind)) - set(dir(Optimizer)) if not name.startswith("_")]
-    added += ["averaged"] * (kind.averaged is not Optimizer.averaged)  # A user's own comes first.
-    namespace = {
-        "__doc__": kind.__doc__,
-        "__module__": module,
-        "__signature__": signature_of(kind._declaration, **keywords),
-        "_kind": kind,
+@cache  # Pickle finds a class by its name, and must get the same one each time.
+def _new_class(kind: Any, base: Any, module: str) -> type:
+    members = {
+        name: member
+        for each in reversed(kind.__mro__[: kind.__mro__.index(Optimizer)])
+        for name, member in vars(each).items()
+        if name not in _DECLARATION
+        and (not name.startswith("_") or (name == "__init__" and not only_shows_keywords(member)))
     }
-    methods: dict[str, Any] = {}
-    for name in added:
-        if callable(member := getattr(kind, name)):
-            methods[name] = forwarded(name)
-        elif isinstance(member, property) and is_built_in(member.fget):
-            methods[name] = property(methodcaller("_read", name), doc=member.__doc__)
-    return _twins.setdefault((kind, base), type(kind.__name__, (base,), namespace | methods))
+    if taken := [name for name in members if hasattr(base, name) or hasattr(Optimizer, name)]:
+        raise TypeError(
+            f"{kind.__name__} defines {taken[0]}, and {module} has its own; move that to a "
+            f"subclass of {module}.adapt({kind.__name__})"
+        )
+    if taken := [name for name in kind.hyperparameters if name in base._OWN_KEYWORDS]:
+        raise TypeError(f"{kind.__name__}: {module} has {taken[0]!r} already; rename it")
+    members |= {"__doc__": kind.__doc__, "__module__": module, "_kind": kind}
+    cls: Any = type(kind.__name__, (base,), members)
+    show_keywords(cls, *cls._keywords(keywords_of(kind._declaration)))
+    return cls  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from clopt._devices.arrays import DeviceArray, FrameworkArray, device_for
+from clopt._devices.arrays import AddressedArray, DeviceArray, device_for
 from clopt._devices.device import Device, raw
 from clopt._devices.driver import guard
 from clopt._devices.opencl import Queue
@@ -22,7 +22,6 @@ def to_device(tensors: Arrays, queue: Queue | None = None) -> Any:
     Arrays in Fortran order keep it; the rest are in C order. None stays None.
     """
     keys, arrays = _checked(tensors)
-    arrays = [array.get() if isinstance(array, FrameworkArray) else array for array in arrays]
     with guard:
         device = device_for(arrays if queue is None else (), queue)
         copies = _allocate(device, arrays, [_host_order(array) for array in arrays], None)
@@ -47,7 +46,7 @@ def zeros_like(tensors: Arrays, dtype: DTypeLike | None = None) -> Any:
 def zeros_on(device: Device, arrays: Sequence[Any], dtype: DTypeLike | None) -> list[Any]:
     orders = [
         layout_of(a.shape, a.strides, a.dtype).order
-        if isinstance(a, DeviceArray | FrameworkArray)
+        if isinstance(a, DeviceArray | AddressedArray)
         else _host_order(a)
         for a in arrays
     ]

@@ -25,7 +25,7 @@ class Change:
 
     @property
     def torn(self) -> bool:
-        """Whether it stopped halfway, which takes an action that fails twice."""
+        """Whether the change stopped halfway. That happens only if an action fails twice."""
         return self._begun and bool(self._remaining) and self._started()
 
     def make(self) -> None:

@@ -23,7 +23,7 @@ class CheckpointError(Error):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """At the user's line, however many adapters and wrappers lie between."""
+    """Warn at the user's own line, however many adapters and wrappers lie between."""
     frame, level = inspect.currentframe(), 1
     while frame and str(frame.f_globals.get("__name__")).split(".")[0] in _PASSED_THROUGH:
         frame, level = frame.f_back, level + 1

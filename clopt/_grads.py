@@ -42,7 +42,8 @@ _KINDS: dict[float, SumKind] = {1: "sum", 2: "norm", math.inf: "max"}
 def grad_norm(tensors: Arrays, ord: float = 2) -> Scalar:
     """The norm of all the tensors taken as one vector; `ord` is 1, 2 or inf.
 
-    It repeats to the bit on one device, and is right when squares would overflow or vanish.
+    Returns a number that stays on the device until it is used. On one device it has the same bits
+    each time, and it is right even where squares would overflow or vanish.
     """
     return Scalar(_norm(tensors, ord, None).read, norm_in)
 
@@ -64,7 +65,7 @@ def clip_on(
     ord: float,
     take: Callable[[Any], Taken],
 ) -> Taken:
-    """For adapters. `take` gets two numbers, whose product is the norm.
+    """Clip on an adapter's device. Returns `take` of two numbers whose product is the norm.
 
     If the tensors came by address, those are on the device, and valid only during that call.
     """

@@ -105,7 +105,7 @@ class LossScaler:
         if self._owner() is not None:
             raise ValueError("this scaler already serves an optimizer; give each its own")
 
-    def _serve(self, owner: object) -> None:
+    def _set_optimizer(self, owner: object) -> None:
         self._owner = (lambda: None) if owner is None else weakref.ref(owner)
 
     def _read(self) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt._tinygrad import drivers as _drivers
 from clopt._tinygrad.optimizer import TinygradOptimizer as _TinygradOptimizer
-from clopt._tinygrad.spellings import own_defaults as _own_defaults
 
 if _typing.TYPE_CHECKING:
     from clopt._typed.tinygrad import *  # noqa: F403
@@ -23,8 +22,11 @@ _drivers.stand_by()
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
-    """The tinygrad form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _TinygradOptimizer, __name__, **_own_defaults(optimizer))
+    """Returns a tinygrad optimizer class that runs this subclass of `clopt.Optimizer`.
+
+    Raises TypeError if that overrides a method, such as `step`: subclass the result instead.
+    """
+    return _adapters.adapted(optimizer, _TinygradOptimizer, __name__)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -13,9 +13,8 @@ import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
 from clopt._rules.declare import Choice, Count, HyperOrNone, Stacking
-from clopt._tinygrad.spellings import own_defaults
-from clopt.torch._keywords import positional_names
-from clopt.torch._options import SWITCHES
+from clopt._tinygrad.spellings import _own_defaults
+from clopt.torch._keywords import SWITCHES, positional_names
 
 FOLDER = Path(clopt.__file__).parent / "_typed"
 
@@ -24,7 +23,7 @@ TYPES = {
     "maximize": "bool",
     "master_bits": "int",
     "stochastic_rounding": "bool",
-    "state_dtype": "Any",
+    "state_dtype": "StateDType",
     "ema_decay": "float | None",
     "max_grad_norm": "float | None",
     "scaler": "LossScaler | None",
@@ -49,6 +48,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 from clopt._devices.opencl import Queue
 from clopt._scaler import LossScaler
+from clopt._optim.signature import StateDType
 """
 
 MODULES = sorted({getattr(clopt, name).__module__.rpartition(".")[2] for name in built_in()})
@@ -163,11 +163,12 @@ def functions_of(module):
 
 def for_torch(kinds):
     imports, functions = functions_of(clopt.torch)
-    text = TOP + "from torch import Tensor\n" + imports
+    text = TOP + "from torch import Tensor, dtype\n" + imports
     text += "from clopt.torch._optimizer import TorchOptimizer\n"
     own = SWITCHES | {"offload": False, "process_group": None, "gradient_release": False}
     for kind in kinds:
         options = keywords(kind, "float | Tensor") | {n: (TYPES[n], v) for n, v in own.items()}
+        options["state_dtype"] = "StateDType | dtype", None
         text += optimizer(kind, "TorchOptimizer", options, positional_names(kind))
     return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
 
@@ -181,7 +182,7 @@ def for_tinygrad(kinds):
         defaults = {each.name: each.default for each in own} | {"device": None, "fused": None}
         spellings = {n: (TYPES.get(n) or type_of(v), v) for n, v in defaults.items()}
         options = spellings | keywords(kind)
-        options |= {name: (options[name][0], value) for name, value in own_defaults(kind).items()}
+        options |= {name: (options[name][0], value) for name, value in _own_defaults(kind).items()}
         text += optimizer(kind, "TinygradOptimizer", options, [each.name for each in own])
     return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
 

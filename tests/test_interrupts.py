@@ -105,7 +105,7 @@ def load(run):
 @pytest.mark.parametrize("prepare", [first_step, later_step, to_eval, load])
 @pytest.mark.parametrize("interface", INTERFACES)
 def test_a_change_is_whole_or_not_made(impose, monkeypatch, interface, prepare):
-    monkeypatch.setattr("clopt.torch._offload._LEAST_BUCKET", 1)
+    monkeypatch.setattr("clopt.torch._backends.copied._LEAST_BUCKET", 1)
 
     def outcome(line, error=KeyboardInterrupt):
         """How things stand after the change, and one step later."""

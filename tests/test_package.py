@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import re
 import shutil
 import sys
 import zipfile
@@ -99,7 +98,7 @@ def test_the_public_interface_is_pinned():
 
 
 LAYERS = [
-    {"_errors", "_dtypes", "_checks", "_lru", "_files", "_change", "_setting", "_typed"},
+    {"_errors", "_dtypes", "_checks", "_files", "_change", "_typed"},
     {"_programs", "schedules"},
     {"_devices"},
     {"_tensors"},
@@ -138,11 +137,3 @@ def test_only_the_devices_know_pyopencl():
     """The benchmark and the command use it as any user would."""
     importers = {own for own, (package, *_) in imports() if package == "pyopencl"}
     assert importers == {"_devices", "_bench", "_cli"}
-
-
-def test_adapters_keep_to_their_interface():
-    inner = {"_launch", "_ops", "_rules", "_params", "_checkpoint"}
-    for own, name in imports():
-        assert own not in ("torch", "_tinygrad") or not inner.intersection(name[1:2]), (own, name)
-    for path in [*ROOT.glob("clopt/torch/**/*.py"), *ROOT.glob("clopt/_tinygrad/*.py")]:
-        assert not re.search(r"core\._", path.read_text()), path

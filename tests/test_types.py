@@ -31,6 +31,8 @@ core.eval()
 clopt.AdamW(params, weight_decy=0.1)  # wrong
 clopt.AdamW(params, amsgrad="yes")  # wrong
 clopt.LARS(params)  # wrong
+clopt.AdamW(params, state_dtype="int5")  # wrong
+clopt.AdamW(params, state_dtype=np.float16)
 
 model = torch.nn.Linear(2, 2)
 optimizer = clopt.torch.SGD(model.parameters(), 0.1, 0.9, fused=True, max_grad_norm=1)
@@ -39,6 +41,8 @@ assert_type(optimizer.steps, int)
 assert_type(clopt.torch.clip_grad_norm_(model.parameters(), 1), torch.Tensor)
 clopt.torch.ScheduleFreeAdamW(model.parameters(), torch.tensor(0.1)).eval()
 clopt.torch.AdamW(model.parameters(), weight_decy=0.1)  # wrong
+clopt.torch.AdamW(model.parameters(), state_dtype=torch.bfloat16)
+clopt.torch.AdamW(model.parameters(), state_dtype="int5")  # wrong
 clopt.torch.AdamW(model.parameters()).eval()  # wrong
 
 assert_type(clopt.tinygrad.AdamW([Tensor([1.0])], b1=0.5).lr, Tensor)

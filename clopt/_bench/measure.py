@@ -85,7 +85,7 @@ class Bench:
         return {"busy_ms": times.pop("clopt"), "peers_busy_ms": times}
 
     def _training_rows(self, workload: Iteration | Head, compiles: bool) -> list[dict[str, Any]]:
-        """One, or none if it cannot run here."""
+        """A list of one row, or an empty list if the workload cannot run here."""
         if self._torch_device is None or (getattr(workload, "compiled", False) and not compiles):
             return []
         from clopt._bench import training
@@ -98,7 +98,7 @@ class Bench:
         return [row | {f"peers_{key}": {n: f[key] for n, f in others.items()} for key in own}]
 
     def _trials(self, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
-        """None at all for an adapter whose framework cannot use this device."""
+        """A trial for each contender, or none if the adapter's framework cannot use this device."""
         if (through := workload.through) == "tinygrad":
             if not (self._peers and find_spec("tinygrad")):
                 return {}

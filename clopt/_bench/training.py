@@ -49,7 +49,7 @@ def _repeat(run: Run, count: int) -> None:
 
 
 def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[str, float]]:
-    """With its peak of memory."""
+    """Build a run on the card. Returns it with its peak of memory."""
     gc.collect()
     torch.cuda.set_device(device)
     torch.cuda.empty_cache()

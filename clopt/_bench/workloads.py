@@ -82,7 +82,7 @@ class Iteration:
 
     @property
     def releases(self) -> bool:
-        """Then no contender clips. Otherwise all do."""
+        """Whether it uses gradient release. If so no contender clips, and otherwise all do."""
         return bool(self.options.get("gradient_release"))
 
 

@@ -29,11 +29,11 @@ _SPARE_BYTES = 8 * 2**20  # such as for what users keep in their groups
 
 
 class MissingCheckpointError(FileNotFoundError, CheckpointError):
-    """Caught by either of the handlers that a script which resumes if it can would write."""
+    """A script that resumes when it can may catch either FileNotFoundError or CheckpointError."""
 
 
 def save(state_dict: dict[str, Any], path: str | os.PathLike[str], params: Params) -> None:
-    """Takes the state dict apart as it goes, so that no array is held twice for long."""
+    """Write the file. It empties the state dict as it goes, so that no array is held twice."""
     tensors = {}
     for index, entry in state_dict["state"].items():
         entry |= {name: entry[name].squeeze(-1) for name in codes_in(entry)}
@@ -56,7 +56,7 @@ def save(state_dict: dict[str, Any], path: str | os.PathLike[str], params: Param
 
 
 def load(path: str | os.PathLike[str], params: Params) -> dict[str, Any]:
-    """It reads no more than could be the state of these params."""
+    """Read a file as a state dict. One too large to be these params' state is refused unread."""
     try:
         _require_within_limits(Path(path), params)
         # Mapping the file, the library's default, would hold the state in memory twice.

@@ -16,7 +16,7 @@ from clopt._errors import CheckpointError
 from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._params import state
-from clopt._params.groups import Group, checked_option, kept_on_load
+from clopt._params.groups import checked_option, loaded_options
 from clopt._params.param import LAYOUT, RESIDUAL, Param, arrays_of
 from clopt._params.params import Params
 from clopt._params.state import Entry
@@ -29,38 +29,51 @@ _SAME_OPTIONS = "load it into an optimizer that has the options with which it wa
 
 
 def load(
-    params: Params, saved: Checkpoint, also: Iterable[Action] = (), spare: Container[int] = ()
+    params: Params,
+    saved: Checkpoint,
+    options: Sequence[Saved] = (),
+    extra_actions: Iterable[Action] = (),
+    reallocate: Container[int] = (),
 ) -> None:
-    """`also` joins the commit. Params in `spare` get new memory, as someone may hold the old."""
+    """Replace the optimizer's state by the saved one, or raise CheckpointError and change nothing.
+
+    `options` are each group's current ones, and are needed if the checkpoint has groups.
+    `extra_actions` become part of the same change. Weights whose index is in `reallocate` get
+    new memory for their state, because someone may still hold tensors that view the old.
+    """
     params.require_own_weights()
-    structures = [group.structure for group in params.groups]
-    actions: list[Action] = []
+    groups = list(params.groups)
     for k, its_saved in enumerate(saved.groups):
-        options, structures[k], lr = _options(params.groups[k], params.live[k], its_saved)
-        actions += [partial(params.groups[k].adopt, params.live[k], options, structures[k])]
-        actions += [partial(params.live[k].update, lr=lr)]
+        with checking():
+            groups[k] = groups[k].for_checkpoint(
+                {**options[k], **loaded_options(options[k], its_saved)}
+            )
+    actions: list[Action] = [partial(setattr, params, "groups", groups)]
     revised, entries = {}, {}
     for index, entry in saved.entries.items():
-        structure = structures[params.all[index].group]
+        structure = groups[params.all[index].group].structure
         param = params.revised(params.all[index], params.all[index].weight, structure)
-        param = replace(param, arrays={}) if index in spare else param
+        param = replace(param, arrays={}) if index in reallocate else param
         weight = None if param.frozen else saved.weights.get(index)
         revised[index], entries[index] = _accept(params, param, structure, entry, weight)
         if entries[index]:
             _require_complete(params, revised[index], structure, entries[index], saved)
-        if saved.groups and entries[index]:
-            _require_average(params, param, entries[index], saved)
+        if saved.groups and entries[index] and options[param.group]["ema_decay"] is None:
+            _require_average(param, entries[index], saved)
         if saved.distributed:
             _require_uncast(params, param, structure, entry, saved.groups[param.group])
     if progress := saved.progress:
         most = max((int(entry.get("step", 0)) for entry in entries.values()), default=0)
         steps = progress["steps"] + int(max(most - progress["most_steps"], 0))
-        actions += [partial(params.progress.restore, {**progress, "steps": steps}), params.mend]
-    params.replace(revised, entries, [*actions, *also])
+        actions += [
+            partial(params.progress.restore, {**progress, "steps": steps}),
+            params.forget_failure,
+        ]
+    params.replace(revised, entries, [*actions, *extra_actions])
 
 
 def keys_of(declaration: Declaration) -> set[str]:
-    """Of every plane that its states may have been saved with."""
+    """Every key under which this optimizer's states may have been saved."""
     return {
         name + plane.suffix
         for name, declared in declaration.tensor_states.items()
@@ -69,25 +82,10 @@ def keys_of(declaration: Declaration) -> set[str]:
     }
 
 
-def _options(group: Group, live: Saved, saved: Saved) -> tuple[dict[str, Any], Structure, Any]:
-    """Saved hyperparameters replace the optimizer's. Its storage and its schedule stay.
-
-    The rate comes apart from the checked options, since one below 0 loads as an edit.
-    """
-    own = {name: live.get(name, value) for name, value in group.options.items()}
-    kept = kept_on_load(own)
-    merged = {
-        name: value if name in kept else saved.get(name, value) for name, value in own.items()
-    }
-    with checking():
-        lr = merged["lr"] if "lr" in kept else _checks.number("lr", merged["lr"])
-        return *group.checked_at_rest(merged | {"lr": lr}), lr
-
-
 def _accept(
     params: Params, param: Param, structure: Structure, saved: Saved, weight: Saved | None
 ) -> tuple[Param, Entry]:
-    """The param with room for this saved state, and the state in the param's formats."""
+    """Check one saved entry. Returns the param with room for it, and the entry in its formats."""
     declaration, layout, label = params.declaration, param.weight.layout, param.weight.label
     entry = {key: _array(label, key, value) for key, value in saved.items() if value is not None}
     random_stream = param.random_stream
@@ -131,7 +129,7 @@ def _accept(
 def _require_complete(
     params: Params, param: Param, structure: Structure, entry: Entry, saved: Checkpoint
 ) -> None:
-    """A state that is lacking would start again from its initial value, in silence.
+    """Refuse an entry that lacks a state, which would silently restart from its initial value.
 
     It may lack for a good reason: an option that needs it was set after the weight's last step.
     """
@@ -150,11 +148,9 @@ def _require_complete(
     )
 
 
-def _require_average(params: Params, param: Param, entry: Entry, saved: Checkpoint) -> None:
+def _require_average(param: Param, entry: Entry, saved: Checkpoint) -> None:
     """Refuse a saved average that an optimizer without `ema_decay` could not carry on."""
     group = saved.groups[param.group]
-    if params.live[param.group]["ema_decay"] is not None:
-        return
     left_in_the_file = saved.distributed and group.get("ema_decay") is not None
     if ("ema_decay" not in group) if "ema" in entry else left_in_the_file:
         raise CheckpointError(

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from clopt import _checks
 from clopt._checkpoint import peers
-from clopt._checkpoint.save import VERSION, header
 from clopt._errors import CheckpointError
 from clopt._params.params import Params
+from clopt._params.progress import VERSION
 from clopt._rules.declare import Declaration
 
 Saved: TypeAlias = Mapping[str, Any]
@@ -28,7 +28,7 @@ _TORCH_KEYS = frozenset(
 
 
 class Checkpoint(NamedTuple):
-    """Saved state by the optimizer's own indices. What it leaves out stays as it is."""
+    """Saved state, keyed by the loading optimizer's indices. Whatever it omits is not changed."""
 
     entries: Mapping[int, Saved]
     progress: Saved | None = None
@@ -49,7 +49,7 @@ def field(saved: object, key: str, kind: Any = object) -> Any:
 
 @contextmanager
 def checking() -> Iterator[None]:
-    """For the checks that arguments get too. Keep it close around them, lest it hide a bug."""
+    """Turn an argument check's error into CheckpointError. Keep it narrow, or it hides bugs."""
     try:
         yield
     except (OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -141,7 +141,7 @@ def match(params: Params, saved: Any) -> Checkpoint:
             if entries and (shared := params.declaration.shared_states):
                 raise CheckpointError(f"the saved state lacks {shared[0]!r}: clopt did not save it")
             afresh: dict[str, Any] = {"steps": 0, "most_steps": 0, "scaler": None, "state": {}}
-            progress = progress_in(params, header(params) | afresh)
+            progress = progress_in(params, params.progress.header() | afresh)
         named = [field(g, "param_names", Sequence) for g in groups if "param_names" in g]
         names = [str(name) for group in named for name in group]
     keys = _keys([param.name for param in params.all], list(homes), names)

@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from clopt._checkpoint.save import header
 from clopt._errors import CheckpointError
 from clopt._params.params import Params
 
@@ -31,7 +30,9 @@ def translated(params: Params, saved: Mapping[str, Any]) -> Mapping[str, Any]:
     try:
         entries = {str(key): dict(entry) for key, entry in saved["state"].items() if entry}
         steps = groups[0]["k"]
-        progress = header(params) | {"steps": steps, "scaler": None} | translate(groups, entries)
+        progress = (
+            params.progress.header() | {"steps": steps, "scaler": None} | translate(groups, entries)
+        )
         about = json.dumps(progress)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(f"the saved state is incomplete or damaged: {error!r}") from error

@@ -1,6 +1,6 @@
 """An optimizer's state as torch lays it out, with what torch has no place for under "clopt"."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,29 +12,35 @@ from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._params.state import Entry
 
-VERSION = 1
+
+def state_dict(
+    params: Params, groups: Sequence[Mapping[str, Any]], portable: bool
+) -> dict[str, Any]:
+    """A copy of all the state. `groups` are the dicts that the user sees, with any other keys."""
+    about, state_entries = params.progress.header(), entries(params, portable)
+    saved_groups: list[dict[str, Any]] = []
+    for group, given in zip(params.groups, groups, strict=False):
+        saved = {**group.options, **given} | {name: group.options[name] for name in STORAGE}
+        saved = {name: value for name, value in saved.items() if not (portable and name in FORMATS)}
+        saved_groups.append(saved | {"lr": saved_rate(saved["lr"], about["steps"]), "params": []})
+    for param in params.all:
+        saved_groups[param.group]["params"].append(param.index)
+    about["weights"] = [_described(param, portable) for param in params.all]
+    about["state_sets"] = state_sets(params, state_entries.values())
+    return {"state": state_entries, "param_groups": saved_groups, "clopt": about}
 
 
-def state_dict(params: Params, portable: bool) -> dict[str, Any]:
-    with suppress(ValueError):  # Not all that a step would refuse should cost a checkpoint.
-        params.refresh()
-    require_loadable(params, params.live)
-    about, entries = header(params), {}
+def entries(params: Params, portable: bool) -> dict[int, Entry]:
+    """By index, a copy of the state of each weight that has any."""
+    found = {}
     with params.reading():
         # One tensor at a time, so that decoding never holds the whole state twice.
-        for index, param in enumerate(params.all):
+        for param in params.all:
             if entry := state.read(params.device, param):
-                entries[index] = _portable(params, param, entry) if portable else _guarded(entry)
-    groups, first = [], 0
-    for group, live in zip(params.groups, params.live, strict=False):
-        saved = group.options | live | {name: group.options[name] for name in STORAGE}
-        saved = {name: value for name, value in saved.items() if not (portable and name in FORMATS)}
-        saved["lr"] = saved_rate(saved["lr"], about["steps"])
-        saved["params"] = list(range(first, first := first + len(group.arrays)))
-        groups.append(saved | ({"param_names": list(group.names)} if group.names else {}))
-    about["weights"] = [_described(param, portable) for param in params.all]
-    about["state_sets"] = state_sets(params, entries.values())
-    return {"state": entries, "param_groups": groups, "clopt": about}
+                found[param.index] = (
+                    _portable(params, param, entry) if portable else _guarded(entry)
+                )
+    return found
 
 
 def codes_in(entry: Mapping[str, Any]) -> set[str]:
@@ -59,13 +65,10 @@ def state_sets(params: Params, entries: Iterable[Mapping[str, Any]]) -> list[lis
 
 
 def require_loadable(params: Params, edited: Iterable[Mapping[str, Any]]) -> None:
+    """Raise if a checkpoint with these options for the groups would not load."""
     params.require_whole()
     for group, options in zip(params.groups, edited, strict=False):
-        group.checked_at_rest(options)
-
-
-def header(params: Params) -> dict[str, Any]:
-    return {"version": VERSION, "optimizer": params.declaration.name, **params.progress.saved()}
+        group.for_checkpoint(options)
 
 
 def saved_rate(lr: Any, steps: int) -> Any:

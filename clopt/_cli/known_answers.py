@@ -67,6 +67,7 @@ def random_rounding() -> Pairs:
 
 
 def narrow_state() -> Pairs:
+    state_dtype: Any
     for state_dtype in MOMENTS:
         weight, grad = _full(1), _full(3)
         optimizer = clopt.Adam([weight], 0.1, state_dtype=state_dtype)

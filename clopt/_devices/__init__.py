@@ -1,1 +1,1 @@
-"""The interface to a device, its two forms, and the choice of one. Only here is pyopencl."""
+"""The `Device` interface, as an OpenCL queue and as a stream. Only this package uses pyopencl."""

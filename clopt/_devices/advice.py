@@ -47,7 +47,7 @@ def _pocl_cache() -> Path:
 
 
 def command() -> str:
-    """That installs a driver for the CPU."""
+    """The shell command that installs a driver for the CPU on this system."""
     with suppress(OSError):  # Only Linux has this file.
         release = platform.freedesktop_os_release()
         families = [release["ID"], *release.get("ID_LIKE", "").split()]

@@ -40,7 +40,7 @@ class AddressedArray:
 
 
 class FrameworkArray(AddressedArray, ABC):
-    """One that users may meet, and that the framework can copy."""
+    """An addressed array that can also be copied to and from the host, by its framework."""
 
     @abstractmethod
     def get(self) -> NDArray[Any]:
@@ -48,7 +48,7 @@ class FrameworkArray(AddressedArray, ABC):
 
     @abstractmethod
     def set(self, values: Any) -> None:
-        """Enqueue a copy from another of its kind, or from the host."""
+        """Enqueue a copy into this array, from another `FrameworkArray` or from the host."""
 
 
 def device_for(arrays: Iterable[object], queue: Queue | Device | None = None) -> Device:
@@ -100,13 +100,13 @@ def locate(label: str, array: Array, low: int, high: int, writes: bool) -> tuple
     return buffer, start
 
 
-def whereabouts(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
+def locations(arrays: Sequence[Array]) -> tuple[list[Buffer], list[int]]:
     """What changes when an array is given other memory."""
     return [array.base_data for array in arrays], [array.offset for array in arrays]
 
 
-def likeness(arrays: Sequence[Array]) -> tuple[Any, ...] | None:
-    """All that the checks look at, but which buffers they are. None for unusual arrays."""
+def form_key(arrays: Sequence[Array]) -> tuple[Any, ...] | None:
+    """A key for everything about the arrays except their buffers. None if one is unusual."""
     buffers: list[Any] = [array.base_data for array in arrays]
     if not all(hasattr(b, "associated_memobject") and not b.associated_memobject for b in buffers):
         return None
@@ -141,6 +141,6 @@ class EventLists:
 
 
 def _is_unfinished_copy(event: Event) -> bool:
-    """Dropping such an event would wait for it."""
+    """Whether it is a copy still under way. pyopencl would wait if its event were dropped."""
     complete = cl.command_execution_status.COMPLETE
     return isinstance(event, cl.NannyEvent) and event.command_execution_status > complete

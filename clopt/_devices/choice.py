@@ -34,7 +34,7 @@ def host_queue() -> cl.CommandQueue:
 
 
 def cpu_queue() -> cl.CommandQueue:
-    """The same, for state that is to stay off the GPU, unless PYOPENCL_CTX names one."""
+    """Like `host_queue`, but raises DeviceError for a GPU that PYOPENCL_CTX did not name."""
     queue = host_queue()
     if not (os.environ.get("PYOPENCL_CTX") or queue.device.type & cl.device_type.CPU):
         raise DeviceError(
@@ -68,7 +68,7 @@ def _context_on(device: cl.Device) -> cl.Context:
 
 
 def working_queue_on(device: cl.Device) -> cl.CommandQueue:
-    """The same, after a trial compilation. Raises DeviceError if the device fails it."""
+    """Like `queue_on`, but raises DeviceError if the device fails a trial compilation."""
     with driver.guard:
         compiler.program(queue := queue_on(device), compiler.probe())
         return queue
@@ -78,7 +78,7 @@ def working_queue_on(device: cl.Device) -> cl.CommandQueue:
 def _default_queue(named: str | None) -> cl.CommandQueue:
     found = driver.devices()
     if not (named and found):
-        return _first_working(sorted(found.values(), key=_merit, reverse=True))
+        return _first_working(sorted(found.values(), key=_rank, reverse=True))
     try:
         device = cl.choose_devices(interactive=False, answers=named.split(":"))[0]
     except (cl.Error, RuntimeError, TypeError, IndexError):  # pyopencl raises each of these.
@@ -90,7 +90,7 @@ def _default_queue(named: str | None) -> cl.CommandQueue:
 @cache
 def _host_queue() -> cl.CommandQueue:
     found = driver.devices().values()
-    return _first_working(sorted(found, key=_merit_for_host, reverse=True))
+    return _first_working(sorted(found, key=_rank_for_host, reverse=True))
 
 
 def _is_pips_pocl(device: cl.Device) -> bool:
@@ -98,14 +98,14 @@ def _is_pips_pocl(device: cl.Device) -> bool:
 
 
 def _processor() -> set[str]:
-    """The words in which Linux describes it."""
+    """The words in /proc/cpuinfo, which include the processor's vendor and its features."""
     try:
         return set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return set()
 
 
-def _merit(device: cl.Device) -> tuple[int, ...]:
+def _rank(device: cl.Device) -> tuple[int, ...]:
     name = device.platform.name
     native = name != "OpenCLOn12"  # It reports more memory than the same card's own driver.
     if device.type & cl.device_type.GPU:
@@ -115,8 +115,8 @@ def _merit(device: cl.Device) -> tuple[int, ...]:
     return native, False, not is_cpu(device), runtime, device.max_compute_units
 
 
-def _merit_for_host(device: cl.Device) -> tuple[int, ...]:
-    native, *rest = _merit(device)
+def _rank_for_host(device: cl.Device) -> tuple[int, ...]:
+    native, *rest = _rank(device)
     return native, is_cpu(device), *rest
 
 

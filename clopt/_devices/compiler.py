@@ -10,7 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,6 @@ from clopt._devices import advice
 from clopt._devices.signals import handlers_kept
 from clopt._errors import BuildError, DeviceError
 from clopt._files import can_be_written
-from clopt._lru import LRU
 from clopt._programs import disk
 from clopt._programs.render import KERNELS, render
 from clopt._programs.source import Source
@@ -29,8 +28,6 @@ from clopt._programs.source import Source
 # One build at a time: warning filters are global, and not every compiler is thread-safe.
 _lock = threading.RLock()
 _counts: Counter[str] = Counter()
-# Bounded, because a program keeps its context alive.
-_contexts: LRU[dict[tuple[int, str, tuple[str, ...]], cl.Program]] = LRU(8)
 
 # Without -w, PoCL prints a count of warnings about wide vectors.
 _OPTIONS = ("-cl-std=CL1.2", "-w")
@@ -48,13 +45,13 @@ def cache_info() -> CacheInfo:
 
 
 def count_memory_hit() -> None:
-    """For a driver that keeps its own programs."""
+    """Count a hit in the memory cache of a `Card`, which keeps its modules itself."""
     _counts["memory_hits"] += 1
 
 
 def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
     with _lock:
-        programs = _contexts.get(queue.context, dict)
+        programs = _programs_in(queue.context)
         key = (queue.device.int_ptr, source.text, flags)
         if key in programs:
             _counts["memory_hits"] += 1
@@ -63,10 +60,15 @@ def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
         return programs[key]
 
 
+@lru_cache(8)  # It is bounded, because a program keeps its context alive.
+def _programs_in(context: cl.Context) -> dict[object, cl.Program]:
+    return {}
+
+
 def binary(
     device: cl.Device, queue: Callable[[], cl.CommandQueue], source: Source, *flags: str
 ) -> bytes:
-    """The program's bytes, for another driver. It asks for the queue only to compile."""
+    """The compiled bytes, for another driver to load. `queue` is called only to compile."""
     options = [*_OPTIONS, *flags]
     with _lock:
         if found := disk.read(_disk_key(device, source, options)):

@@ -1,204 +1,126 @@
-"""A framework's CUDA stream as a device. It runs what NVIDIA's OpenCL compiler made."""
+"""NVIDIA's cards. Its OpenCL compiler makes PTX, which CUDA's driver then launches."""
 
 import ctypes
-import weakref
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cache
 
-import numpy as np
+import pyopencl as cl
 
-from clopt._devices.cuda_driver import call, card_at, cu, require_success
-from clopt._devices.device import Buffer, Bytes, Command, Device, Event, Launch, Outcome, Program
-from clopt._errors import DeviceError
+from clopt._devices import compiler, driver
+from clopt._devices.card import Card, Compiler, UnavailableError, driver_in
+from clopt._devices.profile import is_nvidia, profile_of
 from clopt._programs.source import Source
 
-# Bytes. The driver takes so many into the command itself, and with more may wait for the stream.
-_MOST_AN_UPLOAD = 2**16
+SYMBOLS = {
+    "push_context": "cuCtxPushCurrent_v2",
+    "pop_context": "cuCtxPopCurrent_v2",
+    "exchange_capture_mode": "cuThreadExchangeStreamCaptureMode",
+    "error_name": "cuGetErrorName",
+    "create_stream": "cuStreamCreate",
+    "wait_for_stream": "cuStreamSynchronize",
+    "is_capturing": "cuStreamIsCapturing",
+    "follow_event": "cuStreamWaitEvent",
+    "create_event": "cuEventCreate",
+    "destroy_event": "cuEventDestroy_v2",
+    "record_event": "cuEventRecord",
+    "query_event": "cuEventQuery",
+    "wait_for_event": "cuEventSynchronize",
+    "fill": "cuMemsetD8Async",
+    "upload": "cuMemcpyHtoDAsync_v2",
+    "download": "cuMemcpyDtoHAsync_v2",
+    "load_module": "cuModuleLoadData",
+    "get_function": "cuModuleGetFunction",
+    "get_function_attribute": "cuFuncGetAttribute",
+    "launch": "cuLaunchKernel",
+}
+_MAJOR, _MINOR, _PCI_BUS = 75, 76, 33  # attributes of a device, in cuda.h
+_MOST_BYTES = 2**38  # CUDA has no largest buffer. This is what an offset in a table can reach.
 
 
-@dataclass(eq=False)
-class Block:
-    """A buffer: memory that lives as long as its owner."""
+@cache
+def cuda_card(index: int, make_room: Callable[[], None]) -> Card:
+    """`make_room` has the framework give back the memory that it has cached."""
+    library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    device, major, minor, bus = (ctypes.c_int() for _ in range(4))
+    context, into = ctypes.c_void_p(), ctypes.byref
+    if status := (
+        library.cuInit(0)
+        or library.cuDeviceGet(into(device), index)
+        or library.cuDeviceGetAttribute(into(major), _MAJOR, device)
+        or library.cuDeviceGetAttribute(into(minor), _MINOR, device)
+        or library.cuDeviceGetAttribute(into(bus), _PCI_BUS, device)
+        or library.cuDevicePrimaryCtxRetain(into(context), device)
+    ):
+        raise UnavailableError(f"CUDA's driver did not open card {index} (error {status})")
+    ptx = PtxCompiler((major.value, minor.value), bus.value, make_room)
+    return Card(driver_in(library, SYMBOLS), ptx, context.value or 0)
 
-    address: int
-    owner: Any
 
+class PtxCompiler(Compiler):
+    """For one card. An OpenCL context takes half a gigabyte of it, so none outlives a session."""
 
-class _Event:
-    def __init__(self) -> None:
-        self.handle = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        self._destroy = cu.cuEventDestroy
-
-    def __del__(self) -> None:
-        if hasattr(self, "_destroy"):
-            self._destroy(self.handle)
-
-
-class CudaStream(Device):
-    """Whichever stream is current. A subclass says which that is, and provides the memory."""
-
-    def __init__(self, index: int, make_room: Callable[[], None]) -> None:
-        """`make_room` has the framework give back memory that it does not use."""
-        self._card = card = card_at(index, make_room)
-        super().__init__(card.compiler.name, card.compiler.profile, card)
-        # Every launch holds this one handle, so that changing it moves them all.
-        self._stream = ctypes.c_void_p()
-        self._handle = 0
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
-        self._done: _Event | None = None  # follows all that was submitted
-        self._captured, self._failure = False, 0
-
-    @abstractmethod
-    def _current(self) -> int:
-        """The handle of the framework's current stream."""
-
-    @abstractmethod
-    def _allocate(self, nbytes: int, stream: int) -> Block:
-        """Memory that is free for work on this stream."""
-
-    @abstractmethod
-    def _share(self, blocks: Iterable[Block]) -> None:
-        """Once freed, these are not to be reused before the current stream is done with them."""
-
-    def empty(self, nbytes: int) -> Buffer:
-        self._move()
-        with self._card.aside() as side:
-            block = self._allocate(max(nbytes, 1), side)
-        self._share([block])
-        self._blocks.add(block)
-        return block
-
-    def zeros(self, nbytes: int) -> Buffer:
-        block = self.empty(nbytes)
-        with self._card.aside() as side:
-            call(cu.cuMemsetD8Async, block.address, 0, nbytes, side)
-        return block
-
-    def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
-        """The driver has read ordinary host memory by the time that it returns."""
-        self._move_uncaptured()
-        source, target = data.ctypes.data, buffer.address + offset
-        with self._card:
-            for start in range(0, data.size, _MOST_AN_UPLOAD):
-                size = min(data.size - start, _MOST_AN_UPLOAD)
-                status = self._card.upload(target + start, source + start, size, self._stream)
-                require_success(status, "a copy to the card")
-
-    def download(self, buffer: Buffer, offset: int, data: Bytes) -> None:
-        self._move_uncaptured()
-        with self._card:
-            source = buffer.address + offset
-            call(cu.cuMemcpyDtoHAsync, data.ctypes.data, source, data.size, self._handle)
-
-    def write(self, buffer: Buffer, offset: int, data: Bytes, after: Sequence[Event] = ()) -> None:
-        self._copy(cu.cuMemcpyHtoDAsync, buffer.address + offset, data.ctypes.data, data, after)
-
-    def read(self, buffer: Buffer, offset: int, data: Bytes, after: Sequence[Event] = ()) -> None:
-        self._copy(cu.cuMemcpyDtoHAsync, data.ctypes.data, buffer.address + offset, data, after)
-        self.check()
-
-    def _copy(
-        self, copy: Any, target: int, source: int, data: Bytes, after: Sequence[Event]
+    def __init__(
+        self, capability: tuple[int, int], bus: int, make_room: Callable[[], None]
     ) -> None:
-        if after and self._captured:  # No event tells of a graph's replays.
-            self.wait()
-        with self._card.aside() as side:
-            for event in filter(None, after):
-                call(cu.cuEventSynchronize, event.handle)
-            call(copy, target, source, data.size, side)
+        # The two APIs number their cards differently. Any of the same architecture would do.
+        alike = [d for d in driver.devices().values() if _capability(d) == capability]
+        if not alike:
+            raise UnavailableError(
+                "NVIDIA's OpenCL compiler, libnvidia-opencl, is not installed or is hidden"
+            )
+        self._device = max(alike, key=lambda device: _bus(device) == bus)
+        self.name = self._device.name
+        self.profile = replace(profile_of(self._device), ptx=True, max_buffer=_MOST_BYTES)
+        self._make_room, self._lock = make_room, threading.RLock()
+        self._held: list[cl.CommandQueue] | None = None
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
-        with self._card.aside(), self._card.compiler.holding():
-            yield
+    def session(self) -> Iterator[None]:
+        with self._lock:
+            outer = self._held
+            try:
+                self._held = [] if outer is None else outer
+                yield
+            finally:
+                self._held = outer
 
-    def compile(self, source: Source, *flags: str) -> Program:
-        return self._card.module(source, *flags)
+    def compile(self, source: Source, *flags: str) -> bytes:
+        with self.session():
+            return checked(compiler.binary(self._device, self._queue, source, *flags))
 
-    def launch(self, program: Program, name: str, groups: int, group: int) -> Launch | None:
-        with self._card.aside():
-            function = call(cu.cuModuleGetFunction, program, name.encode())
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-            if group > call(cu.cuFuncGetAttribute, limit, function):
-                return None
-        arguments = _Arguments(self.profile.max_arguments)
-        sizes = groups, 1, 1, group, 1, 1
-        card, rest = self._card, (0, self._stream, arguments.pointers, None)
-        run = partial(card.launch, int(function), *sizes, *rest)
-        return Launch(arguments.set, [card.enter, run, card.leave])
-
-    def marker(self) -> Command:
-        return int  # It returns 0, which is success.
-
-    def capturing(self) -> bool:
-        stream = self._current()  # The default one cannot be captured.
-        return bool(stream and call(cu.cuStreamIsCapturing, stream))
-
-    def follow(self, events: Sequence[Event]) -> None:
-        self.check()
-        self._move()
-        self._after(events)
-
-    def submit(self, outcomes: Sequence[Outcome]) -> Event:
-        self._failure = max(self._failure, *outcomes)
-        self.check()
-        if self.capturing():
-            self._captured = True
-            return None
-        with self._card:
-            call(cu.cuEventRecord, (done := _Event()).handle, self._handle)
-        self._done = done
-        return done
-
-    def has_ended(self, event: Event) -> bool:
-        return not cu.cuEventQuery(event.handle)[0]
-
-    def check(self) -> None:
-        if self._failure:
-            raise DeviceError(
-                f"a launch failed on {self.name} ({cu.CUresult(self._failure).name}), so the "
-                "weights and state cannot be trusted; start again from a checkpoint"
-            )
-
-    def wait(self) -> None:
-        self._move_uncaptured()
-        with self._card:
-            call(cu.cuStreamSynchronize, self._handle)
-        self.check()
-
-    def _move(self) -> None:
-        """Go on in the current stream, after what was done in another."""
-        if (stream := self._current()) != self._handle:
-            self._share(list(self._blocks))
-            self._after([self._done])
-            self._stream.value = self._handle = stream
-
-    def _after(self, events: Sequence[Event]) -> None:
-        if events and not self.capturing():  # A graph cannot wait for what is outside it.
-            with self._card:
-                for event in filter(None, events):
-                    call(cu.cuStreamWaitEvent, self._current(), event.handle, 0)
-
-    def _move_uncaptured(self) -> None:
-        self.refuse_capture()
-        self._move()
+    def _queue(self) -> cl.CommandQueue:
+        assert self._held is not None
+        if not self._held:
+            try:
+                context = cl.Context([self._device])
+            except cl.Error:
+                self._make_room()
+                context = cl.Context([self._device])
+            self._held.append(cl.CommandQueue(context))
+        return self._held[0]
 
 
-class _Arguments:
-    """A kernel's, as CUDA takes them. It copies their values at each launch."""
+def checked(binary: bytes) -> bytes:
+    """Returns the binary. Raises UnavailableError unless it is PTX that CUDA can launch."""
+    if not re.search(rb"^\.version .*^[.\w ]*\.entry ", binary, re.DOTALL | re.MULTILINE):
+        raise UnavailableError("NVIDIA's OpenCL compiler made something other than PTX")
+    if b"%envreg" in binary:
+        raise UnavailableError(
+            "a kernel's PTX reads a register that only OpenCL's launch sets, as get_global_id does"
+        )
+    return binary
 
-    def __init__(self, most: int) -> None:
-        # One allocation, so that the values last as long as the pointers to them.
-        pointers, self._values = np.zeros((2, most), np.uint64)
-        pointers[:] = self._values.ctypes.data + 8 * np.arange(most, dtype=np.uint64)
-        self.pointers = (ctypes.c_void_p * most).from_buffer(pointers.data)
 
-    def set(self, index: int, value: Block | np.generic | None) -> None:
-        if isinstance(value, np.generic):
-            self._values[index] = int.from_bytes(value.tobytes(), "little")
-        else:
-            self._values[index] = 0 if value is None else value.address
+def _capability(device: cl.Device) -> tuple[int, int] | None:
+    if not is_nvidia(device):
+        return None
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
+
+
+def _bus(device: cl.Device) -> int:
+    return device.pci_bus_id_nv

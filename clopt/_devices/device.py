@@ -19,7 +19,7 @@ Program: TypeAlias = Any
 Event: TypeAlias = Any
 Outcome: TypeAlias = Any  # tells, then or later, whether a command failed
 
-# Enqueues work. If it runs no bytecode, Ctrl-C cannot fall inside it.
+# A call that enqueues work. If it runs no Python bytecode, Ctrl-C cannot interrupt it.
 Command: TypeAlias = Callable[[], Outcome]
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -45,13 +45,13 @@ class Device(ABC):
 
     @abstractmethod
     def zeros(self, nbytes: int) -> Buffer:
-        """If memory is short, it is this that raises, and not a later launch."""
+        """A buffer of zeros. If memory is short, this call raises, and not a later launch."""
 
     @abstractmethod
     def array(
         self, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
     ) -> Any:
-        """A view of the buffer, of the kind that users know. Without one, it gets its own."""
+        """A view of the buffer as the users' kind of array. With no buffer, new memory."""
 
     @abstractmethod
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
@@ -74,7 +74,7 @@ class Device(ABC):
 
     @abstractmethod
     def launch(self, program: Program, name: str, groups: int, group: int) -> Launch | None:
-        """None if the built kernel does not fit in work-groups of this size."""
+        """Prepare a launch. Returns None if the kernel does not fit in groups of this size."""
 
     @abstractmethod
     def marker(self) -> Command:
@@ -82,30 +82,30 @@ class Device(ABC):
 
     @abstractmethod
     def follow(self, events: Sequence[Event]) -> None:
-        """Have what is enqueued next wait for these events too."""
+        """Make the commands that are enqueued next wait for these events."""
 
     @abstractmethod
     def submit(self, outcomes: Sequence[Outcome]) -> Event:
-        """Start the commands that gave these, and check. The event follows all of them."""
+        """Start the commands that returned these outcomes. Returns an event for their end."""
 
     @abstractmethod
     def has_ended(self, event: Event) -> bool: ...
 
     @abstractmethod
     def check(self) -> None:
-        """Raise if a command has failed, now and ever after: what it left in memory is unknown."""
+        """Raise DeviceError if any command has ever failed, since memory may then be corrupt."""
 
     @abstractmethod
     def wait(self) -> None:
-        """Until all that is enqueued has ended, and then check."""
+        """Wait until every enqueued command has ended, and then `check`."""
 
-    def compiling(self) -> AbstractContextManager[object]:
-        """Surrounds compilations that can share what they need."""
-        return nullcontext()
-
+    @abstractmethod
     def capturing(self) -> bool:
         """Whether commands are being recorded in a graph, to be run later and many times."""
-        return False
+
+    def compiling(self) -> AbstractContextManager[object]:
+        """A block in which several compilations share the cost of starting the compiler."""
+        return nullcontext()
 
     def refuse_capture(self) -> None:
         if self.capturing():

@@ -1,4 +1,4 @@
-"""The first contact with OpenCL: listing devices, and turning its failures into ours."""
+"""Listing OpenCL's devices, and turning the driver's errors into DeviceError."""
 
 import os
 import threading

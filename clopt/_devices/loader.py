@@ -25,7 +25,7 @@ def intel_runtime() -> Path | None:
 
 
 def unregistered() -> list[str]:
-    """The libraries to add. The loader passes over one that is absent."""
+    """The driver libraries to add to the loader's list. It ignores one that does not exist."""
     if sys.platform != "linux" or FILENAMES in os.environ:
         return []
     chosen = os.environ.get(VENDORS)
@@ -50,7 +50,7 @@ def _libraries_named_in(folder: Path) -> set[str]:
 
 @contextmanager
 def showing(libraries: list[str]) -> Iterator[None]:
-    """The loader reads its variables once, at its first call, so they need not last."""
+    """Add these libraries to the loader's variable for the block. It reads that only once."""
     if not libraries:
         yield
         return

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,21 +18,20 @@ from clopt._devices.device import Buffer, Bytes, Command, Device, Event, Launch,
 from clopt._devices.driver import guard
 from clopt._devices.profile import Profile, fits, profile_of
 from clopt._errors import DeviceError
-from clopt._lru import LRU
 from clopt._programs.source import Source
 
 Queue: TypeAlias = cl.CommandQueue
 
 _COMPLETE = cl.command_execution_status.COMPLETE
 # Bytes. NVIDIA faults on filling 4 GiB with a short pattern, so only a last part may get one.
-_MOST_A_FILL = 2**30
+_MAX_PER_FILL = 2**30
 _MOST_AHEAD = 8192  # commands. Each holds a kilobyte or two of the driver's memory.
 
 
 def clear(queue: Queue, buffer: Buffer) -> None:
     """Zero a new buffer, and wait: NVIDIA allocates at first use, and only then runs out."""
-    for start in range(0, buffer.size, _MOST_A_FILL):
-        size = min(buffer.size - start, _MOST_A_FILL)
+    for start in range(0, buffer.size, _MAX_PER_FILL):
+        size = min(buffer.size - start, _MAX_PER_FILL)
         word = np.zeros(1, np.uint8 if size % 4 else np.uint32)
         cl.enqueue_fill_buffer(queue, buffer, word, start, size).wait()
 
@@ -106,6 +105,9 @@ class OpenCLDevice(Device):
     def marker(self) -> Command:
         return partial(cl.enqueue_marker, self.queue)
 
+    def capturing(self) -> bool:
+        return False
+
     def follow(self, events: Sequence[Event]) -> None:
         if self._failed:
             self.check()
@@ -145,14 +147,19 @@ class OpenCLDevice(Device):
 
 
 _alive: weakref.WeakSet[OpenCLDevice] = weakref.WeakSet()
-# Bounded, because a device keeps its context alive. An optimizer holds on to its own.
-_devices: LRU[OpenCLDevice] = LRU(16)
+
+
+@lru_cache(16)  # It is bounded, because a device keeps its context alive.
+def _place_for_device(queue: Queue) -> list[OpenCLDevice]:
+    return []
 
 
 def device_of(queue: Queue, profile: Profile | None = None) -> OpenCLDevice:
-    """A queue that is new to clopt may be given a profile other than its own."""
+    """The device for this queue. A queue that is new to clopt may be given another profile."""
     with guard:
-        return _devices.get(queue, lambda: OpenCLDevice(queue, profile or profile_of(queue.device)))
+        if not (place := _place_for_device(queue)):
+            place.append(OpenCLDevice(queue, profile or profile_of(queue.device)))
+        return place[0]
 
 
 def another_queue(like: Queue, profile: Profile) -> Queue:
@@ -162,7 +169,7 @@ def another_queue(like: Queue, profile: Profile) -> Queue:
 
 
 def _abandon() -> None:
-    """Destroying an event would wait for the driver's threads, which a forked child has not."""
+    """Leak each device in a forked child. To free its events would wait for absent threads."""
     for device in _alive:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
 

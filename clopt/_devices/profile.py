@@ -7,7 +7,7 @@ import pyopencl as cl
 POCL, INTEL_CPU = "Portable Computing Language", "Intel(R) OpenCL"  # platforms' names
 
 # Windows resets a GPU that is busy for 2 s. The bound also keeps kernels' indices in 32 bits.
-_MOST_ELEMENTS_A_LAUNCH = 2**28
+_MAX_ELEMENTS_PER_LAUNCH = 2**28
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,9 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Profile:
-    """The defaults are a GPU at the minimum of the OpenCL specification."""
+class Limits:
+    """What a device can do. The defaults are the minimum of the OpenCL specification."""
 
-    serial: bool = False  # the CPU shape: groups of one, each walking a chunk in wide vectors
     fp64: bool = False
     exact_divide: bool = False  # float32 division and square root can be correctly rounded
     uses_host_memory: bool = False  # Kernels work on it in place, so nothing is copied.
@@ -40,23 +39,35 @@ class Profile:
     max_arguments: int = 128
     max_group: int = 256
     local_memory: int = 2**15  # bytes
+    tensor_cores: bool = False  # NVIDIA's, and its instructions for bfloat16
+    ptx: bool = False  # The compiler's PTX is for CUDA's launch, which sets fewer registers.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Choices that affect only speed. The defaults suit AMD's and Intel's GPU compilers."""
+
+    serial: bool = False  # the CPU shape: groups of one, each walking a chunk in wide vectors
     slots: int = 16  # distinct buffers of one operand in a launch; AMD's compiler spills on more
     # A `switch` finds a slot in one jump, but AMD's compiler spills 1,400 registers on it.
     switch_slots: bool = False
-    group: int = 256
-    lanes: int = 4  # at most. On AMD each lane of a comparison takes scalar registers.
-    turns: int = 2
+    group: int = 256  # work-items
+    lanes: int = 4  # of a vector, at most. On AMD each lane of a comparison takes scalar registers.
+    turns: int = 2  # tiles for each work-item
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
-    unrolls: bool = False  # loops at length. AMD's compiler then runs out of registers.
-    serial_chunk: int = 2**14
+    unrolls: bool = False  # long loops. AMD's compiler then runs out of registers.
+    serial_chunk: int = 2**14  # elements
     register_lanes: int = 8  # float32s in a CPU's vector register
-    tensor_cores: bool = False  # NVIDIA's, and its instructions for bfloat16
-    ptx: bool = False  # CUDA's driver launches what is compiled.
+
+
+@dataclass(frozen=True)
+class Profile(Limits, Tuning):
+    """A device's limits and its tuning, and the launch shapes that follow from the two."""
 
     @property
     def piece(self) -> int:
         """The most elements in a launch. So many of any type fit in one buffer."""
-        return min(power_of_two_within(self.max_buffer // 8), _MOST_ELEMENTS_A_LAUNCH)
+        return min(power_of_two_within(self.max_buffer // 8), _MAX_ELEMENTS_PER_LAUNCH)
 
     def group_of(self, wanted: int) -> int:
         return 1 if self.serial else power_of_two_within(min(wanted, self.max_group))

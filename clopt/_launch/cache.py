@@ -1,6 +1,6 @@
-"""Doing as little as possible for a call that resembles an earlier one.
+"""Reusing plans, so that a call that resembles an earlier one does as little as possible.
 
-The very same arrays only enqueue. Fresh ones that are plainly alike, as most backward passes
+A call with the same arrays only enqueues. New arrays with the same layouts, as most backward passes
 make, are only bound. Others are checked one by one, and only new layouts are planned.
 """
 
@@ -8,16 +8,16 @@ import random
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from clopt._devices.arrays import DeviceArray, EventLists, likeness, whereabouts
+from clopt._devices.arrays import DeviceArray, EventLists, form_key, locations
 from clopt._devices.device import Device
 from clopt._launch.plan import Plan, planned
 from clopt._launch.result import Result
 from clopt._launch.run import Run
-from clopt._lru import LRU
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.fingerprint import Fingerprint, host_address, host_form
 from clopt._tensors.overlap import Occupied
@@ -38,7 +38,7 @@ class PlanCache:
     ) -> None:
         """All plans may use these `addresses`. The calls' checks keep out of `occupied` memory.
 
-        There is always room for so many calls `in_turn`.
+        `in_turn` is the number of different calls, such as buckets, whose plans must all be kept.
         """
         self._device, self._addresses, self._few = device, addresses, _FEW + in_turn
         self._occupied = occupied or Occupied()
@@ -68,7 +68,7 @@ class PlanCache:
         if same and (plan := same[0]()) and (trusted or same[2].matches(arrays)):
             return plan, same[1]
         present = [array for array in arrays if array is not None]
-        form, memory = self._glance(present)
+        form, memory = self._quick_key(present)
         gaps = [array is None for array in arrays]
         form = form and (purpose, form, *gaps)
         alike = self._alike.get(form)
@@ -115,11 +115,11 @@ class PlanCache:
         plan = self._plans.get(key) or self._plan(key, lambda new: fill(new, bindings.views))
         return plan, bindings
 
-    def _glance(self, arrays: list[Any]) -> tuple[Hashable, list[Any]]:
-        """What plain arrays look like, and the buffer or address of each. None for others."""
+    def _quick_key(self, arrays: list[Any]) -> tuple[Hashable, list[Any]]:
+        """A key for the arrays' forms, and each one's buffer or address. None for unusual ones."""
         kinds = set(map(type, arrays))
-        if kinds == {DeviceArray} and (form := likeness(arrays)):
-            buffers = whereabouts(arrays)[0]
+        if kinds == {DeviceArray} and (form := form_key(arrays)):
+            buffers = locations(arrays)[0]
             if self._occupied.buffers.keys().isdisjoint(buffers):
                 return form, buffers
         if kinds == {np.ndarray}:
@@ -167,11 +167,13 @@ class PlanCache:
         entries[key] = value
 
     def _drop_one(self, entries: dict[Hashable, Any]) -> None:
-        """At random. By age, calls that take turns would all miss once they were one too many."""
+        """Drop a random entry. By age, a cycle of calls just too long would miss every time."""
         entries.pop(self._random.choice(list(entries)), None)
 
 
-_shared: LRU[tuple[PlanCache, Any]] = LRU(16)
+@lru_cache(16)
+def _shared(device: Device) -> tuple[PlanCache, Any]:
+    return PlanCache(device), threading.RLock()
 
 
 def run_shared(
@@ -183,7 +185,7 @@ def run_shared(
     arguments: Mapping[str, Any],
     *beside: Bindings,
 ) -> Result | None:
-    """For the functions, which have no object of their own to keep plans in."""
-    plans, lock = _shared.get(device, lambda: (PlanCache(device), threading.RLock()))
+    """Run a plan from the device's own cache, for functions that have no object to keep one."""
+    plans, lock = _shared(device)
     with lock:  # Kernels are not thread-safe.
         return Run(*plans.find(purpose, arrays, gather, fill), arguments, *beside).make()

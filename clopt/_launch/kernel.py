@@ -101,7 +101,7 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
 
 @lru_cache(512)
 def local_bytes(kernel: Kernel, source: Source) -> int:
-    """What a group shares."""
+    """The bytes of local memory that one work-group of this kernel needs."""
     scalar = kernel.arithmetic.itemsize
     sizes = {"float": 4, "scalar": scalar, "scalar4": 4 * scalar}
     each = sum(map(sizes.__getitem__, _LOCAL_ARRAY.findall(source.text)))

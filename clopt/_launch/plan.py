@@ -27,11 +27,11 @@ _Setter = Callable[[int, Any], None]
 
 
 class _TooLargeError(Exception):
-    """The device cannot run its argument, a kernel, in groups of that kernel's size."""
+    """The device cannot run this kernel in work-groups of the size that it was declared with."""
 
 
 def planned(device: Device, fill: Callable[["Plan"], object], dry: bool = False) -> "Plan":
-    """The plan that `fill` makes, in the largest groups with which all its kernels fit."""
+    """The plan that `fill` makes. If a kernel does not fit, it tries smaller work-groups."""
     profile = device.profile
     while True:
         try:
@@ -43,19 +43,19 @@ def planned(device: Device, fill: Callable[["Plan"], object], dry: bool = False)
                 raise DeviceError(f"{device.name} has no room for {kernel.name}") from None
             profile = replace(profile, max_group=kernel.shape.group // 2)
         else:
-            if len(plan.commands) == plan.harmless:  # A run needs an event to end on.
+            if len(plan.commands) == plan.scratch_only:  # A run needs an event to end on.
                 plan.commands.append(device.marker())
             return plan
 
 
 class Plan:
-    """Kernels are to be declared for its `profile`. A `dry` plan only lists their sources."""
+    """A list of launches, of kernels declared for `profile`. A `dry` plan only lists sources."""
 
     def __init__(self, device: Device, profile: Profile, dry: bool) -> None:
         self.device, self.profile, self._dry = device, profile, dry
         self.sources: list[tuple[Source, tuple[str, ...]]] = []  # each with its compiler's flags
         self.commands: list[Command] = []
-        self.harmless = 0  # how many commands at the start write nothing but scratch memory
+        self.scratch_only = 0  # how many commands at the start write nothing but scratch memory
         self.result: DType | None = None  # what a kernel writes to the argument `result`
         self.nbytes = 0  # of tables and scratch memory
         self._kept: list[object] = []  # A kernel does not keep its buffers alive.
@@ -116,7 +116,7 @@ class Plan:
             self.commands += launch.commands
 
     def bind(self, bindings: Bindings, arguments: Mapping[str, Any]) -> None:
-        """Set what has changed since the last run."""
+        """Set the kernel arguments that have changed since the last run."""
         if self._bound() is not bindings:
             self._bound = lambda: None
             for set_argument, index, buffer in self._slots:

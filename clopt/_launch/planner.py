@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from clopt._launch.kernel import SLOT_BITS, Kernel
 from clopt._tensors.view import Memory, View
 
-_OPENING = 2**24  # elements that keep a fast GPU busy while the host enqueues the next launch
+_FIRST_LAUNCH = 2**24  # elements that keep a fast GPU busy while the host enqueues the next launch
 
 
 class Job(NamedTuple):
@@ -94,11 +94,11 @@ def tables(
 
 
 def _largest_first(jobs: list[Job]) -> tuple[list[Job], float]:
-    """The jobs, and after how many units to end the first launch.
+    """The jobs with the largest first, and after how many units to end the first launch.
 
     NVIDIA takes 0.5 µs for each buffer of a launch, and the device idles until the first is in.
     """
-    if sum(job.units for job in jobs) < 2 * _OPENING:
+    if sum(job.units for job in jobs) < 2 * _FIRST_LAUNCH:
         return jobs, math.inf
     largest = max(range(len(jobs)), key=lambda k: jobs[k].units)
-    return [jobs[largest], *jobs[:largest], *jobs[largest + 1 :]], _OPENING
+    return [jobs[largest], *jobs[:largest], *jobs[largest + 1 :]], _FIRST_LAUNCH

@@ -12,7 +12,7 @@ _BYTES = 64
 
 
 class Result:
-    """A few bytes that one run writes, and that no later one touches."""
+    """A small buffer that one run of a plan writes, and that no later run reuses while it lives."""
 
     def __init__(self, device: Device, dtype: DType) -> None:
         self._device, self.dtype = device, dtype

@@ -12,9 +12,10 @@ from clopt._tensors.bindings import Bindings
 
 
 class Run:
-    """Making one changes nothing. Its `actions` do, as part of a `Change`.
+    """Creating a run only sets arguments. Its `actions`, as part of a `Change`, do the work.
 
-    The bindings `beside` the first are in the plan already. It waits only for host arrays.
+    The bindings in `beside` are those that the plan was built with, such as the weights'. A run
+    waits for the device only if it uses host arrays.
     """
 
     def __init__(
@@ -34,10 +35,10 @@ class Run:
         return [self._send, self._enqueue, self._end]
 
     def started(self) -> bool:
-        return len(self._outcomes) > self._plan.harmless
+        return len(self._outcomes) > self._plan.scratch_only
 
     def make(self) -> Result | None:
-        """For a run that is the whole of a change."""
+        """Enqueue this run as a change of its own, and return its result."""
         self._plan.device.refuse_capture()
         Change(self.actions(), self.started).make()
         return self.result

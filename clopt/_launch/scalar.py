@@ -17,7 +17,7 @@ def _reflected(operation: Callable[[Any, Any], Any]) -> Callable[["Scalar", Any]
 
 
 class Scalar:
-    """It acts as a float. The first use waits for the device."""
+    """A number on the device that acts as a float. Its first use waits for the device."""
 
     def __init__(self, read: Callable[[], Any], number: Callable[[Any], float] = float) -> None:
         """`read` fetches a value from the device, and `number` finds the number in it."""

@@ -1,4 +1,4 @@
-"""What every loss does alike: its shared keywords, its outputs, and the way to its plan."""
+"""What all losses share: their common keywords, their outputs, and finding their plan."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal
@@ -72,7 +72,7 @@ class LossCall:
         return [Argument("grad_scale"), *scaled]
 
     def move_small(self, *names: str) -> None:
-        """Copy these beside an input that is on the device, which then needs no waiting for."""
+        """If the input is on the device, copy these host arrays there, so that nothing waits."""
         for name in names if isinstance(self.input, DeviceArray) else ():
             array = self.arrays.get(name)
             if isinstance(array, np.ndarray) and array.size and array.dtype in C_TYPES:

@@ -17,7 +17,7 @@ from clopt._tensors.view import View
 
 
 def chain(device: Device, upstream: Any, grads: Sequence[Any]) -> None:
-    """In place. `upstream` is one number, of the loss's dtype, and none of them overlap."""
+    """Multiply the gradients, which must not overlap, in place by the number in `upstream`."""
 
     def gather(bindings: Bindings) -> None:
         bindings.add(describe(device, "the upstream gradient", upstream))

@@ -87,7 +87,7 @@ def cross_entropy_on(
     upstream: Any = None,
     batch: Any = None,
 ) -> None:
-    """For adapters, which bring the memory for the `loss`. `upstream` has a factor for each row.
+    """Cross-entropy for an adapter, which provides `loss`. `upstream` has a factor for each row.
 
     If the rows are part of a batch, `batch` is all its targets. A mean then divides by their
     count, and a reduced loss is added to what `loss` holds.

@@ -51,14 +51,14 @@ def _teams(profile: Profile, logits: Layout) -> _Teams:
     return _Teams(Shape(group, width), team, held, group // team)
 
 
-def _rows_a_launch(profile: Profile, classes: int) -> int:
-    """A power of two, so that groups' rows divide it."""
+def _rows_per_launch(profile: Profile, classes: int) -> int:
+    """The most rows in one launch. It is a power of two, so that a group's rows divide it."""
     return power_of_two_within(max(profile.piece // classes, 1))
 
 
 def place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
     classes = tensors["logits"].layout.shape[-1]
-    rows = _rows_a_launch(bindings.device.profile, classes)
+    rows = _rows_per_launch(bindings.device.profile, classes)
     for name, tensor in tensors.items():
         piece = rows * classes if name in _MATRICES else max(rows, classes * (name == "weight"))
         bindings.add(tensor, c_order(tensor.layout.shape), piece=piece, **outputs(name))
@@ -67,7 +67,7 @@ def place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
 def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bool]) -> None:
     logits, profile, real = views["logits"].layout, plan.profile, call.arithmetic
     classes = logits.shape[-1]
-    piece, teams = _rows_a_launch(profile, classes), _teams(profile, logits)
+    piece, teams = _rows_per_launch(profile, classes), _teams(profile, logits)
     walked = {name: view for name, view in views.items() if name in _MATRICES + _VECTORS}
     variables = {name: users(name, view, **outputs(name)) for name, view in walked.items()}
     operands = [_operand(variable, classes) for variable in variables.values()]
@@ -114,7 +114,7 @@ def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bo
 
 
 def _add_count(plan: Plan, views: dict[str, View], real: DType, piece: int) -> View:
-    """What a mean divides by."""
+    """Add the launch that counts the targets, by which a mean divides. Returns its view."""
     classes, chunk = views["logits"].layout.shape[-1], min(8192, piece)
     read = {"targets": views.get("batch", views["targets"])}
     read |= {"weight": views["weight"]} if "weight" in views else {}
@@ -145,7 +145,7 @@ def _partials(real: DType, chunk: int) -> Operand:
 
 
 def _operand(variable: Variable, classes: int) -> Operand:
-    """A unit of work is a row."""
+    """The variable's operand, for a kernel whose unit of work is a row."""
     (operand,) = variable.operands
     entries = classes if variable.name in _MATRICES else int(variable.name != "weight")
     return replace(operand, itemsize=operand.itemsize * entries, scattered=False)

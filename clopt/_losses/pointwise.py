@@ -33,7 +33,7 @@ def mse_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Any:
-    """(pred - target)^2."""
+    """Returns the loss (pred - target)^2, and fills `grad`, as `cross_entropy` does."""
     return _loss("mse", {"pred": pred, "target": target}, grad, reduction, grad_scale, scaler)
 
 
@@ -46,7 +46,7 @@ def half_squared_error(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Any:
-    """(pred - target)^2 / 2, whose gradient is the difference itself."""
+    """Like `mse_loss`, for (pred - target)^2 / 2, whose gradient is the difference itself."""
     return _loss(
         "half_squared_error", {"pred": pred, "target": target}, grad, reduction, grad_scale, scaler
     )
@@ -61,7 +61,7 @@ def l1_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Any:
-    """|pred - target|. Its gradient at 0 is 0."""
+    """Like `mse_loss`, for |pred - target|. Its gradient at 0 is 0."""
     return _loss("l1", {"pred": pred, "target": target}, grad, reduction, grad_scale, scaler)
 
 

@@ -46,7 +46,7 @@ class Variable:
 
     @property
     def multiplier(self) -> str:
-        """Of its random bits: odd, and unrelated from name to name, so that no two round alike."""
+        """An odd factor for its random bits, hashed from its name, so no two round alike."""
         value = 2166136261
         for byte in self.name.encode() * 2:
             value = (value + byte) * 2654435761 % 2**32
@@ -97,7 +97,7 @@ def declare(
     context: Mapping[str, object] | None = None,
     rough: bool = False,
 ) -> Kernel:
-    """Its operands are the variables' planes, `operands`, and `<sum>_partials` for each sum."""
+    """Declare a kernel. Its operands are the variables' planes, `operands`, and sums' partials."""
     written = [variable for variable in variables if variable.writes]
     block = max([variable.format.block for variable in written], default=1)
     shape = profile.shape(max(2, *(v.format.dtype.itemsize for v in variables)), block, len(sums))

@@ -37,12 +37,12 @@ class Format:
 
     @property
     def packed(self) -> bool:
-        """Whether even its first plane is flat, and so says nothing of the weight's layout."""
+        """Whether it packs several elements into one entry, and so loses the weight's shape."""
         return self.planes[0].per > 1
 
     @property
     def bits(self) -> int:
-        """For each element, scales aside."""
+        """The bits for each element, not counting the scales."""
         return 8 * self.dtype.itemsize // self.planes[0].per
 
 

@@ -1,6 +1,7 @@
 """The gradients' global norm, and the verdict that follows from it. Nothing here waits."""
 
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -68,15 +69,9 @@ def add_finished_norms(
     plan: Plan, partials: Sequence[Partials], arithmetic: DType, targets: Sequence[View]
 ) -> None:
     """From what `add_each_norm` returned, write each norm as one number."""
-    kernel = Kernel(
-        "grads/each_norm.cl.j2",
-        "each_norm",
-        arithmetic,
-        Shape(plan.profile.group_of(256), 4),
-        1,
-        (Operand("partials", "scalar4"), Operand("into", "scalar", writes=True)),
-        ("partials_count",),
-        context=(("kind", "sum"),),
+    into = Operand("into", "scalar", writes=True)
+    kernel = combining(
+        "grads/each_norm.cl.j2", "each_norm", arithmetic, plan.profile.group_of(256), into
     )
     pairs = zip(partials, targets, strict=True)
     jobs = [Job(1, {"partials": at, "into": to}, {"partials_count": n}) for (at, n), to in pairs]
@@ -88,6 +83,13 @@ def _work(
 ) -> tuple[Kernel, Job]:
     kernel = _norm_kernel(plan.profile, arithmetic, users("g", grad), kind, narrows)
     return kernel, Job(grad.layout.size, {"g": grad}, {})
+
+
+def combining(template: str, name: str, arithmetic: DType, group: int, *others: Operand) -> Kernel:
+    """A kernel in which one work-group, of `group` items, adds up each job's partial results."""
+    operands, context = (Operand("partials", "scalar4"), *others), (("kind", "sum"),)
+    shape, fields = Shape(group, 4), ("partials_count",)
+    return Kernel(template, name, arithmetic, shape, 1, operands, fields, context=context)
 
 
 def add_total(
@@ -106,22 +108,14 @@ def add_total(
 
     `output` is a number of the caller's, which the template may write too.
     """
-    operands = [Operand("partials", "scalar4"), Operand("into", "scalar4", writes=True)]
+    operands = [Operand("into", "scalar4", writes=True)]
     views, fields = {"partials": partials[0], "into": into}, {"partials_count": partials[1]}
     if output is not None:
         operands.append(Operand("output", "scalar", writes=True))
         views["output"] = output
-    kernel = Kernel(
-        template,
-        "total",
-        arithmetic,
-        Shape(plan.profile.group_of(plan.profile.max_group), 4),
-        1,
-        tuple(operands),
-        ("partials_count",),
-        arguments,
-        (("kind", kind), *context.items()),
-    )
+    group = plan.profile.group_of(plan.profile.max_group)
+    kernel = combining(template, "total", arithmetic, group, *operands)
+    kernel = replace(kernel, arguments=arguments, context=(("kind", kind), *context.items()))
     plan.add(kernel, [Job(1, views, fields)])
 
 

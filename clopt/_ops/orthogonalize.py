@@ -23,8 +23,8 @@ from clopt._ops.products import Buffers, Products, Stack
 from clopt._tensors.layout import Layout, dense_strides, dims_of, layout_of
 from clopt._tensors.view import View
 
-_MOST_A_BATCH = 2**25  # elements, unless one weight has more
-_MOST_A_MATRIX = 2**31  # Kernels index it in 32 bits.
+_MAX_PER_BATCH = 2**25  # elements, unless one weight has more
+_MAX_PER_MATRIX = 2**31  # Kernels index it in 32 bits.
 
 
 class Settings(NamedTuple):
@@ -53,7 +53,7 @@ class Matrix(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """Those of one weight. They are alike, and go through the products together."""
+    """The matrices of one weight. They have one shape, and go through the products together."""
 
     each: Matrix
     starts: tuple[int, ...]  # of each, in elements from the weight's start
@@ -92,7 +92,7 @@ def require_room(label: str, matrices: Matrices, dtype: DType, profile: Profile)
 
 
 def _most_elements(dtype: DType, profile: Profile) -> int:
-    return min(profile.max_buffer // dtype.itemsize, _MOST_A_MATRIX)
+    return min(profile.max_buffer // dtype.itemsize, _MAX_PER_MATRIX)
 
 
 class Batch(NamedTuple):
@@ -122,7 +122,7 @@ class Batch(NamedTuple):
 
 
 def batches(weights: Sequence[Matrices], room: tuple[int, int], enough: int) -> list[Batch]:
-    """Each fits in the room, or is a lone weight. It is closed once it has `enough` elements."""
+    """Batches that fit in `room`, or hold one weight. Each ends once it has `enough` elements."""
     found: list[Batch] = []
     tall = square = 0
     for index in sorted(range(len(weights)), key=lambda k: weights[k].each.padded, reverse=True):
@@ -156,9 +156,9 @@ class Workspace:
         return kept, batches(weights, room, room[0])
 
     def _room(self, limit: int) -> tuple[int, int]:
-        """For batches of about one size: a small last one would leave most of a GPU idle."""
+        """Room for batches of about equal size. A small last one would leave a GPU idle."""
         weights = [weight for weight in self.weights if weight.sizes[0] <= limit]
-        most, total = min(limit, _MOST_A_BATCH), sum(weight.sizes[0] for weight in weights)
+        most, total = min(limit, _MAX_PER_BATCH), sum(weight.sizes[0] for weight in weights)
         sizes = [b.sizes for b in batches(weights, (most, most), -(-total // -(-total // most)))]
         return max(tall for tall, _ in sizes), max(square for _, square in sizes)
 
@@ -189,21 +189,12 @@ def add_squares(
 def add_normalizers(
     plan: Plan, partials: Sequence[Partials], wide: DType, eps: float
 ) -> list[View]:
-    """From the partial results of each matrix's norm, where its `factors` will be."""
-    kernel = Kernel(
-        "matrices/normalizer.cl.j2",
-        "normalizer",
-        wide,
-        Shape(plan.profile.group_of(256), 4),
-        1,
-        (
-            Operand("partials", "scalar4"),
-            Operand("eps", "scalar"),
-            Operand("into", "scalar4", True),
-        ),
-        ("partials_count",),
-        context=(("kind", "sum"),),
+    """Add the launch that turns each matrix's partial norms into factors. Returns their views."""
+    operands, group = (
+        (Operand("eps", "scalar"), Operand("into", "scalar4", True)),
+        plan.profile.group_of(256),
     )
+    kernel = norm.combining("matrices/normalizer.cl.j2", "normalizer", wide, group, *operands)
     least = View((plan.device.constant(np.array([eps], wide)),))
     factors = plan.scratch([4 * wide.itemsize] * len(partials), 4 * wide.itemsize)
     jobs = (
@@ -222,7 +213,7 @@ def add_iteration(
     factors: Sequence[View],
     settings: Settings,
 ) -> list[View]:
-    """The weights are in the batch's places of the target. Returns where their results are."""
+    """Add the iterations for a batch that is in `buffers.target`. Returns the results' views."""
     _add_arranging(plan, buffers, batch, factors, inward=True)
     for _ in range(settings.steps):
         products.add(plan, batch.stacks, buffers, settings.coefficients)

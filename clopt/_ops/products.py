@@ -17,7 +17,7 @@ from clopt._tensors.view import View
 
 # Multiply-adds in one launch. Windows resets a GPU that is busy for 2 s, and a laptop's does so
 # many in a third of one. Tensor cores are over 32 times as fast.
-_MOST_A_LAUNCH = 2**35
+_MAX_PER_LAUNCH = 2**35
 # Rows that one work-group sums. A longer matrix is shared out, as its few tiles would fill no GPU.
 _RUN = 4096
 
@@ -44,7 +44,7 @@ class Products:
     """A framework that has faster products than these overrides all three methods."""
 
     def dtype(self, profile: Profile, wide: DType) -> DType:
-        """In which to keep the matrices of a rule whose arithmetic is `wide`."""
+        """The dtype in which to keep the matrices of a rule whose arithmetic is `wide`."""
         fits = profile.max_group >= 128 and not profile.serial
         return BFLOAT16 if profile.tensor_cores and fits and wide == FLOAT32 else wide
 
@@ -78,10 +78,10 @@ class Products:
             applies.append(Job(count * down * across, views, tall))
         widest = max(stack.width for stack in stacks)
         deepest = max(min(job.fields["length"], job.fields["run"]) for job in grams)
-        plan.add(gram, grams, _tiles_a_launch(tile, deepest))
+        plan.add(gram, grams, _tiles_per_launch(tile, deepest))
         plan.add(_adding(plan.profile, buffers.dtype), sums)
-        plan.add(polynomial, polynomials, _tiles_a_launch(tile, widest))
-        plan.add(apply, applies, _tiles_a_launch(tile, widest))
+        plan.add(polynomial, polynomials, _tiles_per_launch(tile, widest))
+        plan.add(apply, applies, _tiles_per_launch(tile, widest))
 
 
 class _Tile(NamedTuple):
@@ -146,6 +146,6 @@ def _adding(profile: Profile, dtype: DType) -> Kernel:
     )
 
 
-def _tiles_a_launch(tile: _Tile, depth: int) -> int:
-    most = _MOST_A_LAUNCH * (32 if tile.template == "tensor_cores" else 1)
+def _tiles_per_launch(tile: _Tile, depth: int) -> int:
+    most = _MAX_PER_LAUNCH * (32 if tile.template == "tensor_cores" else 1)
     return max(most // (tile.side**2 * depth), 1)

@@ -17,7 +17,7 @@ from clopt._launch.planner import Job
 from clopt._ops import norm
 from clopt._ops.elementwise import partial_bytes
 from clopt._optim.clipping import exchange
-from clopt._params.framework import SumAcross
+from clopt._params.backend import SumAcross
 from clopt._params.params import Params
 from clopt._rules.lower import lower_across
 from clopt._rules.passes import Pass
@@ -26,7 +26,7 @@ from clopt._tensors.view import View
 
 
 def rule_across(params: Params, dtype: DType = FLOAT32) -> TensorRule | None:
-    """It does not depend on the tensors: a rank that has none must still join the others' sums."""
+    """The rule's sections per optimizer, if any. Even a rank with no tensors must run them."""
     with suppress(BuildError, IndexError):  # A mistake is reported for the tensor that meets it.
         rule = shared_rule(params.declaration, params.groups[0].structure, dtype)
         return rule if rule.sections or rule.states else None
@@ -61,7 +61,7 @@ class Across:
 
     @property
     def views(self) -> dict[str, View]:
-        """Of all that tensors' passes may read."""
+        """The views of every number per optimizer that the tensors' passes may read."""
         size = self._rule.arithmetic.itemsize
         scalars = {n: View((self._scalars,), k * size) for k, n in enumerate(self._rule.scalars)}
         return scalars | {state.name: self._state[state.name] for state in self._rule.states}
@@ -95,7 +95,7 @@ class Across:
         places = [View(totals.memory, k * size) for k in range(len(sources))]
         for source, place in zip(sources, places, strict=True):
             norm.add_total(plan, source, wide, place)
-        if names and (sum_across := self._params.framework.sum_across):
+        if names and (sum_across := self._params.sum_across):
             once = _Exchange(plan, totals, len(sources), wide, sum_across)
             plan.commands += [once.begin, once.end]
         self._add(plan, 1 + number, dict(zip(["numel", *names], places, strict=True)), verdict)
@@ -111,7 +111,7 @@ class Across:
 
 
 class _Exchange:
-    """An interrupted command is run again. Other ranks would not join this one a second time."""
+    """A sum across ranks that refuses to be retried after Ctrl-C, as the others would not join."""
 
     def __init__(
         self, plan: Plan, totals: View, count: int, arithmetic: DType, sum_across: SumAcross

@@ -12,7 +12,7 @@ from clopt._launch.plan import Plan
 from clopt._launch.result import Latest, Result
 from clopt._ops import norm
 from clopt._ops.elementwise import partial_bytes
-from clopt._params.framework import SumAcross
+from clopt._params.backend import SumAcross
 from clopt._params.params import Params
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings
@@ -88,13 +88,13 @@ class Clipping:
             if grad.layout.dtype == arithmetic != params.all[index].rule.arithmetic
         }
         partials = norm.add_norm(plan, grads.values(), arithmetic, "norm", narrowed)
-        sum_across = params.framework.sum_across
+        sum_across = params.sum_across
         if sum_across:
             (total,) = plan.scratch([partial_bytes(arithmetic)])
             norm.add_total(plan, partials, arithmetic, total)
             plan.commands.append(partial(exchange, plan.device, total, arithmetic, sum_across))
             partials = total, 1
-        plan.harmless = len(plan.commands)
+        plan.scratch_only = len(plan.commands)
         scales = self.scaler is not None
         norm.add_verdict(plan, partials, arithmetic, self.verdict, skips=self.skips, scales=scales)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from clopt._arrays import zeros_on
-from clopt._change import Action, Change
+from clopt._change import Change
 from clopt._dtypes import DType
 from clopt._launch.plan import Plan, planned
 from clopt._launch.run import Run
@@ -40,13 +40,16 @@ def averages(params: Params) -> list[Any]:
 
 @contextmanager
 def swapped(params: Params, swap: Callable[[bool], object]) -> Iterator[None]:
-    """`swap` leads to `swap_in` or `swap_out`, with all that its caller does around a change."""
-    params.require_own_weights()  # Outside the `try`, lest a nested block undo the outer one.
+    """Inside, the weights hold their average.
+
+    `swap(True)` must call `swap_in`, and `swap(False)` `swap_out`, under the optimizer's lock.
+    """
+    params.require_own_weights()  # Outside the `try`, or a nested block would undo the outer one.
     back = Change([partial(swap, False)])
     try:
         swap(True)
         yield
-        back.make()  # Ctrl-C may fall before this can hold it.
+        back.make()  # If Ctrl-C comes just before this, `finally` does it.
     finally:
         back.make()
 
@@ -54,7 +57,6 @@ def swapped(params: Params, swap: Callable[[bool], object]) -> Iterator[None]:
 def swap_in(params: Params) -> None:
     """Set the weights aside, and give each its average."""
     params.require_whole()
-    params.follow_weights()
     params.require_own_weights()
     with params.reading():
         views = _views(params, _averaged(params))
@@ -71,9 +73,8 @@ def swap_in(params: Params) -> None:
 
 def swap_out(params: Params) -> None:
     """Give the weights back what was set aside, if anything was."""
-    if params.aside is not None:
-        params.follow_weights()
-        bindings, weights, copies = _pairs(params, params.aside, fills=False)
+    if params.set_aside is not None:
+        bindings, weights, copies = _pairs(params, params.set_aside, fills=False)
         _commit(params, lambda plan: maps.add_pairs(plan, "copy", weights, copies), bindings, None)
 
 
@@ -93,8 +94,10 @@ def _commit(
 ) -> None:
     params.device.refuse_capture()
     run = Run(planned(params.device, fill), bindings, {})
-    actions: list[Action] = [*run.actions(), partial(setattr, params, "aside", aside)]
-    params.commit(actions, partial(params.framework.weights_changed, params.all, None), run.started)
+    actions = params.backend.around(run.actions())
+    actions.append(partial(setattr, params, "set_aside", aside))
+    actions.append(partial(params.owner.weights_changed, params.all, None))
+    params.commit(actions, run.started)
 
 
 def _averaged(params: Params) -> dict[int, Param]:
@@ -105,7 +108,7 @@ def _averaged(params: Params) -> dict[int, Param]:
 
 
 def _views(params: Params, chosen: Mapping[int, Param]) -> dict[int, View]:
-    """Of the averages that have begun."""
+    """The views of the averages of those weights that have been stepped."""
     views, held = {}, state.held(params.device, list(chosen.values()))
     for (k, param), (_, keys) in zip(chosen.items(), held, strict=True):
         if "ema" in keys:
@@ -118,7 +121,7 @@ def _views(params: Params, chosen: Mapping[int, Param]) -> dict[int, View]:
 def _room_for(
     params: Params, chosen: Mapping[int, Param], dtype_of: Callable[[Param], DType]
 ) -> dict[int, Any]:
-    """For each, an array that is laid out as the weight is, and where it is."""
+    """For each param, a new array with the weight's layout, on the host or device as that is."""
     arrays = dict.fromkeys(chosen)
     for dtype in set(map(dtype_of, chosen.values())):
         alike = {k: param.weight for k, param in chosen.items() if dtype_of(param) == dtype}

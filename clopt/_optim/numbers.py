@@ -37,9 +37,11 @@ class Numbers:
     def view(self, group: int, rule: TensorRule) -> View:
         return View((self._buffer,), self._offsets[group, id(rule)][1])
 
-    def update(self, params: Params, grad_scale: float) -> None:
-        groups, rates = params.groups, params.framework.rates
-        options = [group.options for group in groups]
+    def update(
+        self, params: Params, rates: Mapping[int, FrameworkArray], grad_scale: float
+    ) -> None:
+        """Upload the numbers if one is new. `rates` are those on the device, by group."""
+        options = [group.options for group in params.groups]
         copied = [k for k in rates if not self._derives_from_rate(params, k)]
         for k in rates.keys() - copied:
             if self._device.capturing():

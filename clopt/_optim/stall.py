@@ -7,7 +7,7 @@ TOO_MANY = 50  # A loss scaler needs at most 24 to come down to its least scale.
 
 
 class Stall:
-    """It reads only the first step that could be the fiftieth, and only once that has ended."""
+    """Warns of `TOO_MANY` skipped steps in a row. It reads few verdicts, and waits for none."""
 
     def __init__(self) -> None:
         self._until_next = TOO_MANY

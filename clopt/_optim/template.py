@@ -36,8 +36,8 @@ def find(author: Any) -> str:
     return str(os.fspath(author.template))
 
 
-def as_it_is_now(kind: type, declaration: Declaration) -> Declaration:
-    """For a new optimizer. Rules are cached by declaration, and a user's file may be edited."""
+def fresh_declaration(kind: type, declaration: Declaration) -> Declaration:
+    """The declaration for a new optimizer. A user's gets a copy, so that its file is read anew."""
     if not (KERNELS / declaration.template).is_file():
         places = [folder / declaration.template for folder in (*_folders(author_of(kind)), KERNELS)]
         looked = ", ".join(dict.fromkeys(map(str, places)))

@@ -29,7 +29,7 @@ _Kind = tuple[TensorRule, Variable, Variable | None, Settings | None]
 
 
 class Updates:
-    """For one version of the params. It may take over an `earlier` workspace."""
+    """Adds the updates to plans, for one version of the params. It reuses a workspace that fits."""
 
     def __init__(self, params: Params, earlier: Workspace | None) -> None:
         self._params, self.weights = params, Bindings(params.device)
@@ -44,7 +44,7 @@ class Updates:
         iterated = [param for param in trained if param.rule.iteration]
         self._iterations = list({(p.group, it): None for p in iterated if (it := p.rule.iteration)})
         matrices = [Matrices.of(param.weight.layout, param.rule.stacked) for param in iterated]
-        self.workspace = Workspace(params.framework.products, matrices)
+        self.workspace = Workspace(params.backend.products, matrices)
         if earlier and earlier.weights == matrices:
             self.workspace = earlier
 
@@ -77,7 +77,7 @@ class Updates:
         verdict: View | None = None,
         rule_of: Callable[[Param], TensorRule] | None = None,
     ) -> None:
-        """`rule_of` gives other rules than a step's, which have no gradients."""
+        """Add the update of each weight in `grads`. `rule_of` gives rules for a change of mode."""
         alike: dict[_Kind, list[Job]] = defaultdict(list)
         settings, across = self.settings(), None if rule_of else self.across
         shared = self.across.views if self.across else {}

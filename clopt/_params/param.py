@@ -40,7 +40,7 @@ class StateArray(NamedTuple):
 
 
 def arrays_of(state: StoredState, layout: Layout) -> Iterator[tuple[str, StateArray]]:
-    """Each plane, under its key in checkpoints."""
+    """Each array of this state, with the key that it has in checkpoints."""
     shape = shape_per(state.per, layout.shape)
     for plane in state.format.planes:
         if plane.per > 1:
@@ -56,6 +56,7 @@ def arrays_of(state: StoredState, layout: Layout) -> Iterator[tuple[str, StateAr
 class Param:
     weight: Tensor
     name: str | None
+    index: int  # among all the optimizer's weights
     group: int
     random_stream: int  # which sequence of random bits is its own
     rule: TensorRule

@@ -4,60 +4,58 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from clopt._change import Action, Change
-from clopt._devices.device import Device
 from clopt._errors import Error
 from clopt._params import state
-from clopt._params.framework import Framework
-from clopt._params.groups import Group, split_params
+from clopt._params.backend import Backend, Owner, SumAcross
+from clopt._params.groups import Group
 from clopt._params.param import FROZEN, RESIDUAL, Param, allocate
 from clopt._params.progress import Progress
 from clopt._params.state import Entry
 from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import Structure, require_suitable, stored_state, tensor_rule
-from clopt._tensors.fingerprint import Fingerprint
 from clopt._tensors.overlap import Occupied, refuse_overlap
-from clopt._tensors.tensor import Tensor, describe, dotted
+from clopt._tensors.tensor import Tensor, describe
 
 TIED_WEIGHTS = "list a tied weight once, and add its gradients together"
 
 
+class NewGroup(NamedTuple):
+    """A group's checked options, with the weights that it brings."""
+
+    group: Group
+    arrays: Sequence[Any]
+    names: Sequence[str | None]
+
+
 class Params:
-    """Each change is checked and allocated on the side, and then made by `commit`."""
+    """Every change is checked and allocated first, and only then made, by `commit`."""
 
     def __init__(
-        self, declaration: Declaration, device: Device, framework: Framework, progress: Progress
+        self, declaration: Declaration, backend: Backend, owner: Owner, progress: Progress
     ) -> None:
-        self.declaration, self.device = declaration, device
-        self.framework, self.progress = framework, progress
+        self.declaration, self.device = declaration, backend.device
+        self.backend, self.owner, self.progress = backend, owner, progress
         self.all: list[Param] = []
         self.groups: list[Group] = []
-        self.live: list[dict[str, Any]] = []  # the groups as users see and edit them
-        self.occupied = Occupied()
-        self.version = 0  # Plans made for an earlier one are void.
-        self.aside: dict[int, Any] | None = None  # weights' own values, while they hold averages
-        self._indices: dict[str, int] = {}  # of the weights that came with a name
-        self._watched: tuple[int, list[Any], Fingerprint] = (-1, [], Fingerprint([], False))
+        self.occupied = Occupied()  # the weights' memory, which no gradient may share
+        self.sum_across: SumAcross | None = None  # for a model that several ranks share
+        self.version = 0  # Plans that were made for an earlier version are void.
+        # Inside `averaged()`: by index, copies of the weights' own values.
+        self.set_aside: dict[int, Any] | None = None
         self._change, self._torn = Change(), False
 
-    @property
-    def names(self) -> Mapping[str, int] | None:
-        return self._indices if len(self._indices) == len(self.all) else None
-
-    def commit(
-        self, actions: Iterable[Action], notice: Action, started: Callable[[], bool] = lambda: True
-    ) -> None:
-        """Run the actions whole or not at all, and then give the framework its notice."""
+    def commit(self, actions: Iterable[Action], started: Callable[[], bool] = lambda: True) -> None:
+        """Run the actions, all or none. `started` says whether it is too late for none."""
         self._torn |= self._change.torn
-        self._change = Change([*actions, notice, self.framework.reclaim], started)
+        self._change = Change([*actions, self.backend.reclaim], started)
         try:
-            self.framework.lend()
+            self.backend.lend()
             self._change.make()
         finally:
-            self.framework.reclaim()
+            self.backend.reclaim()
 
     def require_whole(self) -> None:
         if self._torn or self._change.torn:
@@ -68,82 +66,68 @@ class Params:
             )
 
     def require_own_weights(self) -> None:
-        if self.aside is not None:
+        if self.set_aside is not None:
             raise Error("the weights hold their average; leave `with optimizer.averaged()` first")
 
-    def mend(self) -> None:
-        """A checkpoint is taking the place of whatever a failure left."""
+    def forget_failure(self) -> None:
+        """For a load, which replaces whatever a change that failed halfway has left."""
         self._torn = False
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Inside, the device can read the state."""
         try:
-            self.framework.lend()
+            self.backend.lend()
             yield
         finally:
-            self.framework.reclaim()
+            self.backend.reclaim()
 
-    def add(self, groups: Sequence[Group]) -> None:
+    def add(self, groups: Sequence[NewGroup], extra_actions: Iterable[Action] = ()) -> None:
+        """Append these groups, and allocate their state. `extra_actions` join the same change."""
         first, first_group = len(self.all), len(self.groups)
         added: list[Param] = []
-        names: dict[str, int] = {}
-        for number, group in enumerate(groups, first_group):
-            for name, array in zip_longest(group.names, group.arrays):
+        for number, (group, arrays, names) in enumerate(groups, first_group):
+            for name, array in zip(names, arrays, strict=True):
                 index = first + len(added)
-                if name in self._indices or name in names:
-                    raise ValueError(f"two weights are named {name!r}; rename one")
-                names |= {} if name is None else {name: index}
-                name = self.framework.name_of(index) if name is None else name
                 weight = self._describe(f"params[{index if name is None else name!r}]", array)
-                added.append(self._param(weight, name, number, index, group.structure))
+                added.append(self._param(weight, name, index, number, group.structure))
         weights = [param.weight for param in added]
         refuse_overlap(weights, (), TIED_WEIGHTS)
         self.occupied.refuse(weights, TIED_WEIGHTS)
-        self._allocate(added)
+        allocate(added, self.backend.allocate, self.device.profile)
 
         def append() -> None:
-            self.all[first:], self.groups[first_group:] = added, groups
-            self.live[first_group:] = [group.live for group in groups]
-            self._indices |= names
+            self.all[first:], self.groups[first_group:] = added, [new.group for new in groups]
             self.occupied.add(weights)
             self.version += 1
 
-        self.commit([append], lambda: None)
+        self.commit([append, *extra_actions])
 
-    def refresh(self) -> None:
-        """Follow weights that changed in place, and the user's edits of the groups."""
+    def set_options(self, options: Sequence[Mapping[str, Any]]) -> bool:
+        """Take up each group's options as they are now. Returns whether any had been edited.
+
+        State is added or converted if the new options need that.
+        """
         self.require_whole()
-        self.follow_weights()
-        if not self.framework.owns_groups:
-            for group, live in zip(self.groups, self.live, strict=True):
-                group.require_same_params(live)
         edits = {
-            k: found for k, group in enumerate(self.groups) if (found := group.edits(self.live[k]))
+            k: Group.checked(self.declaration, given)
+            for k, given in enumerate(options)
+            if _differ(given, self.groups[k].options)
         }
-        adopting = [partial(self.groups[k].adopt, self.live[k], *edit) for k, edit in edits.items()]
-        structures = {k: new for k, (_, new) in edits.items() if new != self.groups[k].structure}
-        if structures:
+        if not edits:
+            return False
+        adopt = [partial(self.groups.__setitem__, k, new) for k, new in edits.items()]
+        restructured = {k for k, new in edits.items() if new.structure != self.groups[k].structure}
+        if restructured:
             revised = {
-                index: self.revised(param, param.weight, structures[param.group])
-                for index, param in enumerate(self.all)
-                if param.group in structures
+                param.index: self.revised(param, param.weight, edits[param.group].structure)
+                for param in self.all
+                if param.group in restructured
             }
-            self.replace(revised, self._carried(revised), adopting)
+            self.replace(revised, self._converted_state(revised), adopt)
         else:
-            for adopt in adopting:
-                adopt()
-
-    def follow_weights(self) -> None:
-        if len(self.live) != len(self.groups):
-            raise ValueError("param_groups cannot grow or shrink by an edit; use add_param_group")
-        version, arrays, fingerprint = self._watched
-        if self.framework.watches_arrays or (
-            version == self.version and fingerprint.matches(arrays)
-        ):
-            return
-        arrays = [param.weight.array for param in self.all]
-        self.set_weights(dict(enumerate(arrays)))
-        self._watched = self.version, arrays, Fingerprint(arrays, addresses=True)
+            Change(adopt).make()
+        return True
 
     def set_weights(self, arrays: Mapping[int, Any]) -> None:
         """Step these arrays from now on. State follows another layout or dtype, but no shape."""
@@ -153,34 +137,31 @@ class Params:
             weight = self._describe(param.weight.label, array)
             if array is not param.weight.array or not weight.same_elements(param.weight):
                 revised[index] = self.revised(param, weight, self.groups[param.group].structure)
-        if not revised:
-            return
-        weights = [revised.get(index, param).weight for index, param in enumerate(self.all)]
-        refuse_overlap(weights, (), TIED_WEIGHTS)
-        (occupied := Occupied()).add(weights)
-
-        def move() -> None:
-            self.occupied, rest = occupied, iter(weights)
-            for group, live in zip(self.groups, self.live, strict=True):
-                group.arrays = [next(rest).array for _ in group.arrays]
-                live["params"] = list(group.arrays)
-
-        self.replace(revised, self._carried(revised), [move])
+        if revised:
+            weights = [revised.get(param.index, param).weight for param in self.all]
+            refuse_overlap(weights, (), TIED_WEIGHTS)
+            (occupied := Occupied()).add(weights)
+            occupy = partial(setattr, self, "occupied", occupied)
+            self.replace(revised, self._converted_state(revised), [occupy])
 
     def revised(self, param: Param, weight: Tensor, structure: Structure) -> Param:
         """The param as it would be with this weight and structure, before allocation."""
-        new = self._param(weight, param.name, param.group, param.random_stream, structure)
+        new = self._param(weight, param.name, param.index, param.group, structure)
         same_shape = weight.layout.shape == param.weight.layout.shape
         names = [*(param.states if same_shape else ()), *new.states]
         dtype = weight.layout.dtype
         states = {name: stored_state(self.declaration, structure, name, dtype) for name in names}
-        return replace(new, states=states, arrays=dict(param.arrays))
+        arrays = dict(param.arrays)
+        return replace(new, random_stream=param.random_stream, states=states, arrays=arrays)
 
     def replace(
-        self, revised: Mapping[int, Param], entries: Mapping[int, Entry], also: Iterable[Action]
+        self,
+        revised: Mapping[int, Param],
+        entries: Mapping[int, Entry],
+        extra_actions: Iterable[Action],
     ) -> None:
-        """Commit these params, some of them with other state, which fits them."""
-        self._allocate(revised.values())
+        """Put these params in the place of the old ones, and write `entries` into their state."""
+        allocate(revised.values(), self.backend.allocate, self.device.profile)
 
         def swap() -> None:
             for index, param in revised.items():
@@ -188,27 +169,8 @@ class Params:
             self.version += 1
 
         writes = [partial(state.write, self.device, revised[k], e) for k, e in entries.items()]
-        self.commit([*writes, swap, *also], partial(self.framework.state_changed, list(entries)))
-
-    def in_order(self, grads: Any) -> list[Any]:
-        """Gradients in the order of the weights, with None for those that are absent."""
-        if not isinstance(grads, Mapping):
-            arrays = grads if type(grads) is list else split_params(grads, "grads")
-            if len(arrays) != len(self.all):
-                raise ValueError(
-                    f"got {len(arrays)} gradients for {len(self.all)} weights; "
-                    "pass None for a weight that has none"
-                )
-            return arrays
-        if self.names is None:
-            raise TypeError("grads is a mapping, but the weights have no names; pass a sequence")
-        if not grads.keys() <= self.names.keys():
-            grads = dotted(grads)
-            for name in (name for name in grads if name not in self.names):
-                # None may stand for a whole nested mapping.
-                if grads[name] is not None or not any(n.startswith(f"{name}.") for n in self.names):
-                    raise ValueError(f"grads[{name!r}] matches no weight; check its name")
-        return list(map(grads.get, self.names))
+        notice = partial(self.owner.state_changed, list(entries))
+        self.commit([*writes, swap, *extra_actions, notice])
 
     def _describe(self, label: str, array: object) -> Tensor:
         weight = describe(self.device, label, array, writes=True)
@@ -217,22 +179,18 @@ class Params:
         return weight
 
     def _param(
-        self, weight: Tensor, name: str | None, group: int, random_stream: int, structure: Structure
+        self, weight: Tensor, name: str | None, index: int, group: int, structure: Structure
     ) -> Param:
-        layout = weight.layout
-        rule_if = partial(tensor_rule, self.declaration, structure, layout.dtype)
-        rule = rule_if(len(layout.shape) >= 2)
-        require_suitable(weight.label, layout, self.declaration, structure)
+        rule_if = partial(tensor_rule, self.declaration, structure, weight.layout.dtype)
+        rule = rule_if(len(weight.layout.shape) >= 2)
+        require_suitable(weight.label, weight.layout, self.declaration, structure)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
-        param = Param(weight, name, group, random_stream, rule, states)
-        self.framework.check(param, partial(rule_if, True))
+        param = Param(weight, name, index, group, index, rule, states)
+        self.owner.check(param, partial(rule_if, True))
         return param
 
-    def _allocate(self, params: Iterable[Param]) -> None:
-        allocate(params, partial(self.framework.allocate, self.device), self.device.profile)
-
-    def _carried(self, revised: Mapping[int, Param]) -> dict[int, Entry]:
-        """The state of those params that will keep it in another form, in that form."""
+    def _converted_state(self, revised: Mapping[int, Param]) -> dict[int, Entry]:
+        """For each revised param that stores its state differently, the old state in that form."""
         entries = {}
         with self.reading():
             for index, new in revised.items():
@@ -251,7 +209,14 @@ class Params:
                         f"{after.shape}, and its state cannot follow; change it back"
                     )
                 if not alike:
-                    entry.pop(RESIDUAL, None)  # It continues the digits of another type.
+                    entry.pop(RESIDUAL, None)  # It holds further digits of the old dtype.
                 stored = {n: (s.format, before.order) for n, s in old.states.items() if n in entry}
                 entries[index] = state.fit(self.device, new, entry, stored)
         return entries
+
+
+def _differ(given: Mapping[str, Any], known: Mapping[str, Any]) -> bool:
+    try:
+        return given != known
+    except ValueError:  # Someone has put in an array, whose comparison has no truth value.
+        return True

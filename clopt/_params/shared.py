@@ -35,7 +35,7 @@ class SharedState:
         return {name: View((memory.buffer,), at) for name, at in (offsets | {"counter": 0}).items()}
 
     def read(self) -> dict[str, float]:
-        """Those that hold a value. It waits for the device."""
+        """The numbers that have been given a value. It waits for the device."""
         if not (self._memory and self.names):
             return {}
         record = np.zeros(1, self._layout(self._memory.dtype))

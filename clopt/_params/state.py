@@ -50,7 +50,7 @@ def held(device: Device, params: Sequence[Param]) -> list[tuple[int, list[str]]]
 
 
 def read(device: Device, param: Param) -> Entry:
-    """It is empty for a tensor that has never been stepped."""
+    """Copy a param's state to the host. The entry is empty if it has never been stepped."""
     ((step, keys),) = held(device, [param])
     arrays = {key: _download(device, param, key) for key in keys}
     arrays |= {LAYOUT: saved_layout(param.weight.layout)} if param.is_packed(keys) else {}

@@ -30,7 +30,7 @@ class Axis(NamedTuple):
 
 
 def shape_per(level: Level, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Of the numbers of which a tensor has one for each element, row and so on."""
+    """The shape of an array with one number for each element, row, column or matrix."""
     if level in ("element", "tensor"):
         return shape if level == "element" else ()
     *batch, rows, columns = shape

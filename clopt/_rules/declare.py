@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -52,6 +52,12 @@ class Hyper:
         for interval in [self.within] if isinstance(self.within, str) else self.within:
             _checks.bounds(interval)
 
+    def _type(self) -> Any:
+        """The type of its values, for the constructor's signature."""
+        if isinstance(self.default, tuple):
+            return Sequence[float | None] if None in self.default else Sequence[float]
+        return {bool: bool, type(None): float | None}.get(type(self.default), float)
+
     def _checked(self, name: str, value: Any) -> Any:
         if isinstance(self.default, bool):
             return _checks.flag(name, value)
@@ -70,12 +76,18 @@ class Hyper:
 class HyperOrNone(Hyper):
     """A number that may be None, though its default is not."""
 
+    def _type(self) -> Any:
+        return float | None
+
     def _checked(self, name: str, value: Any) -> Any:
         return _optional(name, value, None, str(self.within))
 
 
 class Count(Hyper):
     """A whole number."""
+
+    def _type(self) -> Any:
+        return int
 
     def _checked(self, name: str, value: Any) -> Any:
         return _checks.whole(name, value, str(self.within))
@@ -87,16 +99,22 @@ class Choice(Hyper):
 
     among: tuple[str | None, ...] = ()
 
+    def _type(self) -> Any:
+        return Literal[self.among]
+
     def _checked(self, name: str, value: Any) -> Any:
         return _checks.choice(name, value, self.among)
 
 
 class LaterHyper(Hyper):
-    """One that an optimizer gained after a release, so that old checkpoints lack it."""
+    """A hyperparameter that was added after a release, so that old checkpoints lack it."""
 
 
 class Stacking(LaterHyper):
     """The hyperparameter `stacked`: True, False, or None for a user who has not said."""
+
+    def _type(self) -> Any:
+        return bool | None
 
     def _checked(self, name: str, value: Any) -> Any:
         return None if value is None else _checks.flag(name, value)
@@ -163,6 +181,9 @@ class Declaration:
                 f"{self.name}: a hyperparameter has the name of a tuple's member, as beta1 has "
                 "beside betas; rename it"
             )
+        derived = {prefix + name for name in known for prefix in ("one_minus_", "log_")}
+        if taken := derived & {*known, *self.states}:
+            raise TypeError(f"{self.name}: clopt derives a number named {min(taken)!r}; rename it")
         for name, state in self.states.items():
             if name in known or name.removesuffix("_scale") in self.states.keys() - {name}:
                 raise TypeError(f"{self.name}: the name {name!r} is taken; rename the state")
@@ -200,9 +221,8 @@ class Declaration:
         for name, value in (self.members(options) | {"ema_decay": options["ema_decay"]}).items():
             if not isinstance(value, bool | str):
                 number = numbers[name] = math.nan if value is None else value
-                # A declared name comes before a derived one.
-                numbers.setdefault(f"one_minus_{name}", 1 - number)
-                numbers.setdefault(f"log_{name}", math.log(number) if number > 0 else _LEAST_LOG)
+                numbers[f"one_minus_{name}"] = 1 - number
+                numbers[f"log_{name}"] = math.log(number) if number > 0 else _LEAST_LOG
         numbers.update(self.constants(options))
         return numbers
 

@@ -257,5 +257,5 @@ class _Lowering:
 
 
 def _sizes(words: frozenset[str]) -> tuple[str, ...]:
-    """Of a tensor, those that this code can see."""
+    """The names of a tensor's sizes that code with these words can use."""
     return "numel", *(name for name in ("fan_out", "fan_in") if name in words)

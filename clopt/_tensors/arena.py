@@ -16,7 +16,7 @@ def pack(
     alignment: int = ALIGNMENT,
     span: int = 0,
 ) -> list[View]:
-    """Room for each size in bytes.
+    """Allocate a view for each of these sizes in bytes, in as few buffers as possible.
 
     What exceeds `max_buffer` gets buffers of its own, of `span` bytes each if that is given.
     """

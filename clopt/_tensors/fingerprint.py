@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from clopt._devices.arrays import DeviceArray, whereabouts
+from clopt._devices.arrays import DeviceArray, locations
 
 host_form = attrgetter("shape", "strides", "dtype", "flags.writeable", "flags.aligned")
 host_address = attrgetter("ctypes.data")
 
 
 class Fingerprint:
-    """All that NumPy lets its user change, and the memory that device arrays point to."""
+    """What a user can change in place: a NumPy array's form, and a device array's memory."""
 
     def __init__(self, arrays: Sequence[Any], addresses: bool) -> None:
         """`addresses` are slow to read. NumPy moves no array to which there is a weak reference."""
@@ -25,13 +25,13 @@ class Fingerprint:
         self._facts = self._of(arrays)
 
     def matches(self, arrays: Sequence[Any]) -> bool:
-        """They must be the same objects."""
+        """Whether the arrays, which must be the same objects as before, are unchanged."""
         return self._of(arrays) == self._facts
 
     def _of(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         if self._all_on_device:
-            return whereabouts(arrays)
+            return locations(arrays)
         on_host = list(compress(arrays, self._on_host))
-        on_device = whereabouts(list(compress(arrays, self._on_device)))
+        on_device = locations(list(compress(arrays, self._on_device)))
         addresses = list(map(host_address, on_host)) if self._addresses else []
         return on_device, list(map(host_form, on_host)), addresses

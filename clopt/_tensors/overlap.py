@@ -45,7 +45,7 @@ class Occupied:
         self._bounds: NDArray[np.uint64] | None = None
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """They must have been checked. Adding one again changes nothing."""
+        """Add tensors that are known not to overlap. Adding one again changes nothing."""
         self._bounds = None
         for tensor in sorted((t for t in tensors if t.layout.size), key=_low):
             others = self.buffers.setdefault(tensor.buffer, [])
@@ -78,7 +78,7 @@ class Occupied:
 
 
 def _refuse_sharing(a: Tensor, b: Tensor, remedy: str) -> None:
-    """Their spans overlap, but they may still share no byte, as a matrix's columns do not."""
+    """Raise if these two, whose spans overlap, share a byte. Two columns of a matrix do not."""
     anchor = np.empty(1, np.uint8)
 
     def stand_in(tensor: Tensor) -> NDArray[Any]:  # Only addresses are compared; none is read.

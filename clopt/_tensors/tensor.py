@@ -45,7 +45,7 @@ class Tensor(NamedTuple):
 class Addresses(NamedTuple):
     """Many arrays in memory that the device reaches by address, with no object for each.
 
-    Whoever makes this answers for the addresses: that they are valid, aligned to an element,
+    Whoever makes this must ensure that the addresses are valid, aligned to an element,
     and clear of what is written.
     """
 
@@ -54,7 +54,7 @@ class Addresses(NamedTuple):
 
     @classmethod
     def where_possible(cls, arrays: Sequence[Any]) -> "Addresses | Sequence[Any]":
-        """For arrays of one kind."""
+        """The arrays as `Addresses` if they are addressed arrays, and otherwise as they are."""
         if not isinstance(arrays[0], AddressedArray):
             return arrays
         layouts = tuple([layout_of(each.shape, each.strides, each.dtype) for each in arrays])
@@ -98,7 +98,7 @@ def describe(
     writes: bool = False,
     dtypes: Collection[DType] = FLOATS,
 ) -> Tensor:
-    """Refuses whatever a kernel on this device could not safely read, or write."""
+    """Describe an array. Raises TypeError or ValueError if a kernel could not safely use it."""
     given, array = array, array if writes else viewed(label, array)
     if not isinstance(array, DeviceArray | AddressedArray | np.ndarray):
         raise TypeError(
@@ -139,7 +139,7 @@ def require_shape(tensor: Tensor, shape: tuple[int, ...], whose: str) -> None:
 
 
 def dotted(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """A mapping that may hold others as one that does not: {"a": {"b": x}} as {"a.b": x}."""
+    """Flatten a nested mapping: {"a": {"b": x}} becomes {"a.b": x}."""
     if not any(issubclass(kind, Mapping) for kind in set(map(type, mapping.values()))):
         return mapping
     flat: dict[Any, Any] = {}

@@ -67,7 +67,7 @@ def _run(name: str, handles: Sequence[Handle]) -> None:
 
 
 def handle_of(tensor: Tensor) -> Handle:
-    """Of a realized tensor that has a buffer to itself. It can change, so ask each time."""
+    """The handle of a realized tensor's own buffer. It can change, so ask each time."""
     buffer: Any = tensor.uop.buffer
     return buffer.ensure_allocated()._buf
 

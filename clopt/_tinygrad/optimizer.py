@@ -10,22 +10,29 @@ from typing import Any, ClassVar
 from tinygrad import Device, Tensor
 from tinygrad.nn import optim
 
+from clopt._checkpoint import file
 from clopt._devices.driver import guard
-from clopt._optim.adapter import as_groups, named_tensors
+from clopt._optim import ema
 from clopt._optim.clipping import StepResult
-from clopt._optim.optimizer import DEFAULT, Optimizer, Rate
-from clopt._setting import Setting
+from clopt._optim.given import as_groups, named_tensors
+from clopt._optim.optimizer import DEFAULT, Optimizer, require_constructed
+from clopt._optim.signature import Keywords, Rate
 from clopt._tinygrad import internals
-from clopt._tinygrad.adapter import TinygradAdapter
+from clopt._tinygrad.backend import TinygradBackend
 from clopt._tinygrad.internals import Handle, Stub
 from clopt._tinygrad.rate import RateTensor
-from clopt._tinygrad.spellings import translated
+from clopt._tinygrad.spellings import keywords_shown, translated
 
 
 class TinygradOptimizer(optim.Optimizer):
     """`params` is a list of tensors, a mapping such as `get_state_dict` gives, or groups."""
 
     _kind: ClassVar[type[Optimizer]]
+    _OWN_KEYWORDS = ("device", "fused")
+
+    @classmethod
+    def _keywords(cls, core: Keywords) -> tuple[Keywords, list[str]]:
+        return keywords_shown(cls._kind, core)
 
     def __init__(self, params: Any, lr: Rate = DEFAULT, *positional: Any, **options: Any) -> None:
         options |= {} if lr is DEFAULT else {"lr": lr}
@@ -62,11 +69,13 @@ class TinygradOptimizer(optim.Optimizer):
                 if any(names)
                 else [next(arrays) for _ in names]
             )
-        self._adapter = TinygradAdapter(self._queue, self.device)
-        self._adapter.create(self._kind, groups, **options)
-        if self._adapter.scaler:
-            self._adapter.scaler._is_recording = internals.is_capturing
-        self._core, self._stepped = self._adapter.core, self._weights.arrays
+        self._backend = backend = TinygradBackend(self._queue, self.device)
+        self._core, self._stepped = self._kind.__new__(self._kind), self._weights.arrays
+        self._core._set_up(groups, options, lambda _: backend)
+        self._core._stepper.arrays_are_fixed = True
+        if scaler := options.get("scaler"):
+            scaler._is_recording = internals.is_capturing
+        self._scaler = scaler
         self._rate = RateTensor(self._core, self._queue, self.device)
         self._scale: Tensor | None = None
         self._stubs: dict[tuple[Any, ...], Stub] = {}
@@ -148,14 +157,14 @@ class TinygradOptimizer(optim.Optimizer):
     def _follow(self, weights: Sequence[Handle], rate: Handle) -> None:
         """Take up weights that were given other buffers, and a rate that was assigned."""
         if (arrays := self._weights.of(weights)) is not self._stepped:
-            self._adapter.set_weights(dict(enumerate(arrays)))
+            self._core._groups.set_weights(self._core._params, arrays)
             self._stepped = arrays
-        self._adapter.follow_state()
+        self._backend.follow_state(self._core._params)
         self._rate.follow(rate)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """The loss times the live scale of the `scaler`, if there is one. TinyJit can replay it."""
-        if (scaler := self._adapter.scaler) is None:
+        if (scaler := self._scaler) is None:
             return loss
         if self._scale is None:
             self._scale = internals.tensor_over(scaler.array, self.device)
@@ -170,11 +179,11 @@ class TinygradOptimizer(optim.Optimizer):
             self._follow(weights, internals.handle_of(self._rate.tensor))
         return self._core
 
-    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        return getattr(self._current(), name)(*arguments, **options)
+    def _change_mode(self, training: bool, template: str) -> None:
+        self._current()._change_mode(training, template)
 
-    def _read(self, name: str) -> Any:
-        return getattr(self._current(), name)
+    def _shared_state(self) -> dict[str, float]:
+        return self._current()._shared_state()
 
     @property
     def lr(self) -> Tensor:
@@ -189,6 +198,7 @@ class TinygradOptimizer(optim.Optimizer):
 
     @lr.setter
     def lr(self, lr: Rate | Tensor) -> None:
+        require_constructed(self, "_rate", "lr")
         if not isinstance(lr, Tensor):
             self._rate.set(lr)
         elif lr is not self._rate.tensor:
@@ -199,16 +209,18 @@ class TinygradOptimizer(optim.Optimizer):
         """What tinygrad's `get_state_dict` and `load_state_dict` find in this object."""
         self._current()
         with guard:
-            state = self._adapter.state_tensors()
+            state = self._backend.state_tensors(self._core._params)
         return {"params": self.params, "buffers": self.buffers, **self._rate.saved(), **state}
 
-    def _max_norm(self) -> float | None:
-        return self._adapter.max_norm
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The limit of the gradients' global norm, or None. A new one holds from the next step."""
+        return self._core.max_grad_norm
 
-    def _set_max_norm(self, limit: float | None) -> None:
-        self._adapter.set_max_norm(limit)
-
-    max_grad_norm = Setting(_max_norm, _set_max_norm)
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        require_constructed(self, "_core", "max_grad_norm")
+        self._core.max_grad_norm = limit
 
     @property
     def steps(self) -> int:
@@ -228,29 +240,26 @@ class TinygradOptimizer(optim.Optimizer):
         def tensor(array: Any) -> Tensor | None:
             return None if array is None else Tensor(array.get(), device=self.device)
 
-        averages = self._call("ema")
+        averages = self._current().ema()
         if isinstance(averages, dict):
             return {name: tensor(array) for name, array in averages.items()}
         return list(map(tensor, averages))
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Inside, the weights hold their running average. On leaving they get every bit back."""
-        return self._adapter.averaged(self._call)
+        """A `with` block in which the weights hold their average. Leaving it restores them."""
+        return ema.swapped(self._core._params, lambda inward: self._current()._swap_average(inward))
 
     def state_dict(self, portable: bool = False) -> Any:
-        return self._call("state_dict", portable)
+        return self._current().state_dict(portable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._load("load_state_dict", state_dict)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._call("save", path)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        self._load("load", path)
-
-    def _load(self, method: str, saved: object) -> None:
         try:
-            self._call(method, saved)
+            self._current().load_state_dict(state_dict)
         finally:
             self._rate.refresh()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._current().save(path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        self.load_state_dict(file.load(path, self._core._params))

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor
 
+from clopt._checkpoint.save import saved_rate
 from clopt._devices.opencl import Queue
 from clopt._dtypes import FLOAT32
-from clopt._optim.adapter import saved_rate
-from clopt._optim.optimizer import Optimizer, Rate
+from clopt._optim.optimizer import Optimizer
+from clopt._optim.signature import Rate
 from clopt._tinygrad import internals
 from clopt._tinygrad.internals import Handle
 
 
 class _Watched(Tensor):
-    """Reading it is a wait, so it tells whether there is any need to."""
+    """A tensor that notes whether it may have been assigned to, since reading it means a wait."""
 
     replaced = False  # once, by a load
     assignable = False  # at any time: TinyJit may replay an assignment
@@ -45,7 +46,7 @@ class RateTensor:
         self._note_shares()
 
     def hand_out(self) -> Tensor:
-        """From now on, each step waits to read it."""
+        """Return the tensor to a user. From now on, each step waits to read it."""
         self.tensor.assignable = True
         return self._current()
 

@@ -8,6 +8,7 @@ from tinygrad.nn import optim
 
 from clopt._adapters import by_keyword
 from clopt._optim.optimizer import Optimizer
+from clopt._optim.signature import Keywords
 from clopt._optim.template import is_built_in
 
 # The only values of these that clopt's LARS has.
@@ -20,8 +21,22 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def own_defaults(kind: type[Optimizer]) -> dict[str, Any]:
-    """The defaults that this optimizer has in clopt.tinygrad, in the place of the core's."""
+def keywords_shown(kind: type[Optimizer], core: Keywords) -> tuple[Keywords, list[str]]:
+    """All keywords of this optimizer in clopt.tinygrad, and those that may come by position."""
+    own = _own_parameters(kind)
+    spellings = {each.name: (type(each.default), each.default) for each in own}
+    keywords = {**spellings, "device": (str | None, None), "fused": (bool | None, None), **core}
+    keywords |= {name: (core[name][0], value) for name, value in _own_defaults(kind).items()}
+    return keywords, [each.name for each in own]
+
+
+def _own_parameters(kind: type[Optimizer]) -> list[inspect.Parameter]:
+    """What tinygrad's optimizer of the same name takes after `params` and `lr`."""
+    theirs = getattr(optim, kind.__name__, None) if is_built_in(kind) else None
+    return list(inspect.signature(theirs).parameters.values())[2:] if theirs else []
+
+
+def _own_defaults(kind: type[Optimizer]) -> dict[str, Any]:
     return _DEFAULTS.get(kind.__name__, {}) if is_built_in(kind) else {}
 
 
@@ -29,17 +44,15 @@ def translated(
     kind: type[Optimizer], values: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The device asked for, and the options. `values` came by position, after `lr`."""
-    name, built_in = kind.__name__, is_built_in(kind)
-    theirs = getattr(optim, name, None) if built_in else None
-    names = list(inspect.signature(theirs).parameters)[2:] if theirs else []
-    options = own_defaults(kind) | by_keyword(name, names, values, keywords)
+    name, names = kind.__name__, [each.name for each in _own_parameters(kind)]
+    options = _own_defaults(kind) | by_keyword(name, names, values, keywords)
 
     def give(own: str, value: Any) -> None:
         if own in options:
             raise TypeError(f"{name} got two values for {own!r}")
         options[own] = value
 
-    foreign = {"fused", "device", *names} - kind.hyperparameters.keys() if built_in else set()
+    foreign = {"fused", "device", *names} - kind.hyperparameters.keys()
     given = {key: options.pop(key) for key in foreign if key in options}
     if given.keys() & {"b1", "b2"}:
         first, second = kind.hyperparameters["betas"].default

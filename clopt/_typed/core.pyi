@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 from clopt._devices.opencl import Queue
 from clopt._scaler import LossScaler
+from clopt._optim.signature import StateDType
 
 from typing import TypeVar, overload
 from numpy.typing import DTypeLike
@@ -30,7 +31,7 @@ class ADOPT(adam.ADOPT):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -54,7 +55,7 @@ class ASGD(sgd.ASGD):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -80,7 +81,7 @@ class AdEMAMix(adam.AdEMAMix):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -103,7 +104,7 @@ class Adadelta(adaptive.Adadelta):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -127,7 +128,7 @@ class Adafactor(adaptive.Adafactor):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -151,7 +152,7 @@ class Adagrad(adaptive.Adagrad):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -177,7 +178,7 @@ class Adam(adam.Adam):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -202,7 +203,7 @@ class AdamW(adam.AdamW):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -225,7 +226,7 @@ class Adamax(adam.Adamax):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -249,7 +250,7 @@ class LAMB(adam.LAMB):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -273,7 +274,7 @@ class LARS(sgd.LARS):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -296,7 +297,7 @@ class Lion(sign.Lion):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -327,7 +328,7 @@ class Muon(muon.Muon):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -352,7 +353,7 @@ class NAdam(adam.NAdam):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -382,7 +383,7 @@ class Prodigy(prodigy.Prodigy):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -408,7 +409,7 @@ class RAdam(adam.RAdam):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -436,7 +437,7 @@ class RMSprop(adaptive.RMSprop):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -458,7 +459,7 @@ class Rprop(sign.Rprop):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -484,7 +485,7 @@ class SGD(sgd.SGD):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -509,7 +510,7 @@ class ScheduleFreeAdamW(schedule_free.ScheduleFreeAdamW):
         maximize: bool = False,
         master_bits: int = 32,
         stochastic_rounding: bool = False,
-        state_dtype: Any = None,
+        state_dtype: StateDType = None,
         ema_decay: float | None = None,
         max_grad_norm: float | None = None,
         scaler: LossScaler | None = None,
@@ -621,7 +622,7 @@ def half_squared_error(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar:
-    """(pred - target)^2 / 2, whose gradient is the difference itself."""
+    """Like `mse_loss`, for (pred - target)^2 / 2, whose gradient is the difference itself."""
 
 @overload
 def half_squared_error(
@@ -633,7 +634,7 @@ def half_squared_error(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> AnyArray:
-    """(pred - target)^2 / 2, whose gradient is the difference itself."""
+    """Like `mse_loss`, for (pred - target)^2 / 2, whose gradient is the difference itself."""
 
 @overload
 def half_squared_error(
@@ -645,7 +646,7 @@ def half_squared_error(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar | AnyArray:
-    """(pred - target)^2 / 2, whose gradient is the difference itself."""
+    """Like `mse_loss`, for (pred - target)^2 / 2, whose gradient is the difference itself."""
 
 @overload
 def huber_loss(
@@ -696,7 +697,7 @@ def l1_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar:
-    """|pred - target|. Its gradient at 0 is 0."""
+    """Like `mse_loss`, for |pred - target|. Its gradient at 0 is 0."""
 
 @overload
 def l1_loss(
@@ -708,7 +709,7 @@ def l1_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> AnyArray:
-    """|pred - target|. Its gradient at 0 is 0."""
+    """Like `mse_loss`, for |pred - target|. Its gradient at 0 is 0."""
 
 @overload
 def l1_loss(
@@ -720,7 +721,7 @@ def l1_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar | AnyArray:
-    """|pred - target|. Its gradient at 0 is 0."""
+    """Like `mse_loss`, for |pred - target|. Its gradient at 0 is 0."""
 
 @overload
 def mse_loss(
@@ -732,7 +733,7 @@ def mse_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar:
-    """(pred - target)^2."""
+    """Returns the loss (pred - target)^2, and fills `grad`, as `cross_entropy` does."""
 
 @overload
 def mse_loss(
@@ -744,7 +745,7 @@ def mse_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> AnyArray:
-    """(pred - target)^2."""
+    """Returns the loss (pred - target)^2, and fills `grad`, as `cross_entropy` does."""
 
 @overload
 def mse_loss(
@@ -756,7 +757,7 @@ def mse_loss(
     grad_scale: float | AnyArray = 1.0,
     scaler: LossScaler | None = None,
 ) -> Scalar | AnyArray:
-    """(pred - target)^2."""
+    """Returns the loss (pred - target)^2, and fills `grad`, as `cross_entropy` does."""
 
 @overload
 def to_device(tensors: Readable, queue: Queue | None = None) -> DeviceArray:

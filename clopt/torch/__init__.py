@@ -8,7 +8,6 @@ import typing as _typing
 
 from clopt import _adapters
 from clopt._optim.optimizer import Optimizer as _Optimizer
-from clopt.torch._keywords import OWN_KEYWORDS as _OWN_KEYWORDS
 from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
 if _typing.TYPE_CHECKING:
@@ -23,8 +22,11 @@ else:
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
-    """The torch form of a subclass of `clopt.Optimizer`."""
-    return _adapters.twin(optimizer, _TorchOptimizer, __name__, **_OWN_KEYWORDS)
+    """Returns a subclass of `torch.optim.Optimizer` that runs this subclass of `clopt.Optimizer`.
+
+    Raises TypeError if that overrides a method, such as `step`: subclass the result instead.
+    """
+    return _adapters.adapted(optimizer, _TorchOptimizer, __name__)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -1,25 +1,33 @@
-"""Finding wrappers that change what an optimizer must do, and tell it nothing."""
+"""The places where torch tells an optimizer nothing, so that only the call stack can."""
 
-import inspect
-from collections.abc import Iterator
-from types import FrameType
+import gc
+import sys
+import traceback
 from typing import Any
 
-
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def caller(name: str) -> Any:
-    """The nearest object of a class with this name whose method is running."""
-    for each in _outward(inspect.currentframe()):
-        found = each.f_locals.get("self") if "self" in each.f_code.co_varnames[:1] else None
-        if any(kind.__name__ == name for kind in type(found).__mro__):
-            return found
-    return None
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def called_from(module: str) -> bool:
-    return any(f.f_globals.get("__name__") == module for f in _outward(inspect.currentframe()))
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(None))
+
+
+def constructing_zero(params: object) -> Any:
+    """The ZeroRedundancyOptimizer that is making an optimizer for these `params`, or None.
+
+    It gives each rank some whole tensors, and does not say so. Without its process group, every
+    rank would clip by the norm of its own share.
+    """
+    if not called_from(_ZERO):
+        return None
+    kind = sys.modules[_ZERO].ZeroRedundancyOptimizer
+    # It passes no reference to itself. It is the one that has no inner optimizer yet.
+    unfinished = [
+        z for z in gc.get_objects() if issubclass(type(z), kind) and "optim" not in vars(z)
+    ]
+
+    def gave_params(zero: object) -> bool:
+        """A traceback may be keeping another one, whose constructor failed."""
+        return any(share is params for share in vars(zero).get("_partition_parameters_cache", ()))
+
+    return max(unfinished, key=gave_params, default=None)

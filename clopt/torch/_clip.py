@@ -8,9 +8,9 @@ import torch
 from clopt._grads import clip_on
 from clopt._tensors.overlap import Occupied, refuse_overlap
 from clopt._tensors.tensor import Addresses, Tensor
-from clopt.torch import _reach as reach
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._backends import table
 from clopt.torch._release.stand_in import StandIn
 
 _INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
@@ -23,9 +23,10 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """torch's, in two passes over the gradients, for norms of type 1, 2 or inf.
+    """Clip gradients in place, as `torch.nn.utils.clip_grad_norm_` does, and return their norm.
 
-    The norm is float32 or wider. One that is not finite leaves the gradients as they are.
+    `norm_type` is 1, 2 or inf. The norm is float32 or wider, and if it is not finite, the gradients
+    stay as they are. Raises ValueError for sharded gradients, or those on several devices.
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if any(isinstance(param.grad, StandIn) for param in params):
@@ -45,8 +46,8 @@ def _clip(params: list[torch.Tensor], max_norm: float, kind: float) -> torch.Ten
     starts, sizes = [t.start for t in tensors], [t.layout.high for t in tensors]
     if tensors and not Occupied().has_room(starts, sizes):
         refuse_overlap(tensors, (), "it would be scaled twice, so list it once")
-    device = reach.device_at(where, _INSTEAD)
-    if reach.on_host(where):
+    device = table.device_at(where, _INSTEAD)
+    if table.on_host(where):
         arrays = [views.host_array(tensor.layout, tensor.start) for tensor in tensors]
         norm = clip_on(device, arrays, max_norm, kind, torch.from_numpy).prod()
     else:

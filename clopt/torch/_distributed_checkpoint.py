@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from clopt._optim.adapter import guarded_decay
+from clopt._checkpoint.save import guarded_decay
 from clopt.torch._callers import called_from
 
 _PACKAGE = "torch.distributed.checkpoint"

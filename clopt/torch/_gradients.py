@@ -2,20 +2,17 @@
 
 from array import ArrayType
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from clopt._lru import LRU
 from clopt._tensors.layout import Layout
+from clopt._tensors.overlap import Occupied
 from clopt._tensors.tensor import Addresses
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._release.stand_in import StandIn
-
-AmongWeights: TypeAlias = Callable[[NDArray[np.uint64], NDArray[np.uint64]], NDArray[np.bool_]]
 
 _MOST_SUBSETS = 512
 
@@ -35,7 +32,10 @@ def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
 
 
 class Gradients:
-    """For one list of weights. Gradients that look as the last did are not checked one by one."""
+    """Finds the gradients of a list of weights.
+
+    Those that have the same shapes, strides and dtypes as last time are not checked one by one.
+    """
 
     def __init__(
         self,
@@ -43,67 +43,72 @@ class Gradients:
         labels: Sequence[str],
         among: Sequence[int] | None = None,
     ) -> None:
-        """It looks at those `among` them, or else at all."""
+        """With `among`, it looks only at the weights that have these indices."""
         self._params, self.labels = params, labels
         self._among = range(len(params)) if among is None else among
-        self._subsets: LRU[Gradients] = LRU(_MOST_SUBSETS)
-        self._indices: list[int] = []  # of the weights that have one
+        self._subsets: dict[tuple[int, ...], Gradients] = {}
+        # The rest describes the gradients that were last checked.
+        self._alike: Callable[..., bool] | None = None
+        self._indices: list[int] = []  # of the weights that had one
         self._with: list[torch.Tensor] = []
         self._without: list[torch.Tensor] = []
-        self._alike: Callable[..., bool] = views.never
         self._layouts: tuple[Layout | None, ...] = ()
-        # Of those that are not empty: their places, their bytes, and the low bits of an element.
-        self._filled = np.empty(0, np.intp)
+        # For those that are not empty: their places, their bytes, and the bits that misalign them.
+        self._nonempty = np.empty(0, np.intp)
         self._sizes = self._masks = np.empty(0, np.uint64)
-        self._cleared: object = None  # the addresses that were last found good
-        self._floor = np.uint64(2**64 - 1)  # well below all that were
+        self._good_addresses: object = None
+        self._lowest_plausible = np.uint64(2**64 - 1)
 
     def of(self, some: Sequence[torch.Tensor]) -> "Gradients":
-        def make() -> Gradients:
+        """The same for only some of the weights, such as a bucket of gradient release."""
+        if (key := tuple(map(id, some))) not in self._subsets:
+            if len(self._subsets) == _MOST_SUBSETS:
+                self._subsets.clear()
             wanted = set(key)
             among = [k for k, param in enumerate(self._params) if id(param) in wanted]
-            return Gradients(self._params, self.labels, among)
-
-        return self._subsets.get(key := tuple(map(id, some)), make)
+            self._subsets[key] = Gradients(self._params, self.labels, among)
+        return self._subsets[key]
 
     def checked(self) -> dict[int, torch.Tensor]:
+        """By index, the gradient of each weight that has one."""
         return {
             index: usable(self.labels[index], self._params[index], grad)
             for index in self._among
             if (grad := self._params[index].grad) is not None
         }
 
-    def by_address(self, among_weights: AmongWeights) -> tuple[Addresses, list[torch.Tensor]]:
+    def by_address(self, weights: Occupied) -> tuple[Addresses, list[torch.Tensor]]:
         """The addresses, and the tensors that must live until the step has been enqueued."""
         grads: list[Any] = [param.grad for param in self._with]
-        if not (self._alike(*grads) and all(param.grad is None for param in self._without)):
-            grads = self._learn(self.checked())
-        if (found := _addresses(grads)) != self._cleared:
-            starts = np.frombuffer(found, np.uint64)[self._filled]
-            # A tensor whose storage was taken away has its offset for an address.
-            if np.count_nonzero(starts < self._floor):
+        alike = self._alike and self._alike(*grads)
+        if not (alike and all(param.grad is None for param in self._without)):
+            grads = self._remember(self.checked())
+        if (found := _addresses(grads)) != self._good_addresses:
+            starts = np.frombuffer(found, np.uint64)[self._nonempty]
+            # A tensor whose storage was taken away has only its small offset for an address.
+            if np.count_nonzero(starts < self._lowest_plausible):
                 self.checked()
-                self._floor = starts.min() // np.uint64(2)
-            # Kernels cannot load the unaligned, and would write the others as they read them.
-            odd = np.logical_or(starts & self._masks, among_weights(starts, self._sizes))
-            if np.count_nonzero(odd):
-                for k in self._filled[odd]:
+                self._lowest_plausible = starts.min() // np.uint64(2)
+            # Kernels cannot load an unaligned gradient, and would overwrite one inside a weight.
+            to_copy = np.logical_or(starts & self._masks, weights.touches(starts, self._sizes))
+            if np.count_nonzero(to_copy):
+                for k in self._nonempty[to_copy]:
                     grads[k] = grads[k].clone()
-                found = _addresses(self._learn(dict(zip(self._indices, grads, strict=True))))
-            self._cleared = found
+                found = _addresses(self._remember(dict(zip(self._indices, grads, strict=True))))
+            self._good_addresses = found
         return Addresses(self._layouts, found), grads
 
-    def _learn(self, grads: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-        self._alike, self._cleared = views.never, None
+    def _remember(self, grads: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        self._alike = self._good_addresses = None
         layouts = {index: views.layout(grad) for index, grad in grads.items()}
         self._layouts = tuple(map(layouts.get, range(len(self._params))))
         self._with = [self._params[index] for index in grads]
         self._without = [self._params[index] for index in self._among if index not in grads]
         self._indices, tensors = list(grads), list(grads.values())
-        filled = {k: layout for k, layout in enumerate(layouts.values()) if layout.size}
-        self._filled = np.array(list(filled), np.intp)
-        self._sizes = np.array([layout.high for layout in filled.values()], np.uint64)
-        self._masks = np.array([layout.dtype.itemsize - 1 for layout in filled.values()], np.uint64)
+        sized = {k: layout for k, layout in enumerate(layouts.values()) if layout.size}
+        self._nonempty = np.array(list(sized), np.intp)
+        self._sizes = np.array([layout.high for layout in sized.values()], np.uint64)
+        self._masks = np.array([layout.dtype.itemsize - 1 for layout in sized.values()], np.uint64)
         self._alike = views.same_forms(tensors)
         return tensors
 

@@ -1,59 +1,71 @@
-"""What belongs to no tensor, kept in the groups.
+"""The state that belongs to no tensor, which the optimizer keeps in its `param_groups`.
 
-Only groups and tensors' own state survive torch's distributed checkpoints.
+Only groups and tensors' own state survive torch's distributed checkpoints. So the first group has
+the step count, the seed and the loss scale, as JSON under "clopt". State per optimizer is also a
+key of every group, where trainers look for Prodigy's `d`.
 """
 
 import json
+from operator import methodcaller
 from typing import Any
+
+from clopt import _checks
+from clopt._devices.driver import guard
+from clopt._launch.scalar import Scalar
+from clopt._params.params import Params
 
 HEADER = "clopt"
 
+Groups = list[dict[str, Any]]
+
 
 class VisibleHeader:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, params: Params) -> None:
+        self._params = params
         self.shown: str | None = None
+        self.is_behind = False  # It was written without waiting for the last step.
+        self._numbers: dict[str, Any] = {}
+
+    def was_edited(self, groups: Groups) -> bool:
+        return groups[0].get(HEADER) != self.shown
+
+    def show(self, groups: Groups, replayed: bool) -> None:
+        """Write the true values, which may wait. `replayed`: a graph may step at any time."""
+        groups[0][HEADER] = self.shown = json.dumps(self._params.progress.header())
         self.is_behind = False
+        self._show_numbers(groups, replayed)
 
-    @property
-    def found(self) -> object:
-        """What stands in the group now. Anyone may have put it there."""
-        return self._optimizer.param_groups[0].get(HEADER)
-
-    @property
-    def was_edited(self) -> bool:
-        return self.found != self.shown
-
-    def show(self, header: str) -> None:
-        self._optimizer.param_groups[0][HEADER] = self.shown = header
-        self.is_behind = False
-
-    def undo_edit(self) -> None:
-        self._optimizer.param_groups[0][HEADER] = self.shown
-
-    def fall_behind(self) -> None:
-        """Whoever loads it now takes `steps` from the tensor that has had the most."""
+    def show_without_waiting(self, groups: Groups, replayed: bool) -> None:
+        """Mark the header as behind. A loader then counts the steps by the tensors' own counts."""
         if not self.is_behind:
-            header = json.loads(str(self.shown))
-            unknown = {"scaler": None, "lacks_scaler": True} if header["scaler"] else {}
-            unknown |= {"state": None} if "state" in header else {}
-            self.show(json.dumps(header | {"steps": 0, "most_steps": 0} | unknown))
+            header = json.loads(str(self.shown)) | {"steps": 0, "most_steps": 0}
+            header |= {"scaler": None, "lacks_scaler": True} if header["scaler"] else {}
+            header |= {"state": None} if "state" in header else {}
+            groups[0][HEADER] = self.shown = json.dumps(header)
             self.is_behind = True
+        self._show_numbers(groups, replayed, waits=False)
 
-
-class VisibleNumbers:
-    """State per optimizer as keys of every group, where trainers look for Prodigy's `d`."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._shown: dict[str, Any] = {}
-
-    def show(self, numbers: dict[str, Any]) -> None:
-        for group in self._optimizer.param_groups:
+    def _show_numbers(self, groups: Groups, replayed: bool, waits: bool = True) -> None:
+        declaration, shared = self._params.declaration, self._params.progress.shared
+        if not shared.names:
+            return
+        options = declaration.members(self._params.groups[0].options)
+        declared = {name: declaration.states[name].initial for name in shared.names}
+        initial = {name: options.get(str(given), given) for name, given in declared.items()}
+        if waits and not replayed:
+            numbers = initial | shared.read()
+        else:  # Each number waits only when someone uses it.
+            read = shared.read if replayed else shared.snapshot()
+            numbers = {n: Scalar(read, methodcaller("get", n, v)) for n, v in initial.items()}
+        for group in groups:
             group.update(numbers)
-        self._shown = numbers
+        self._numbers = numbers
 
-    def edits(self) -> dict[str, Any]:
-        """Those that someone has replaced in the first group."""
-        group = self._optimizer.param_groups[0]
-        return {n: group[n] for n, shown in self._shown.items() if group.get(n, shown) is not shown}
+    def follow_numbers(self, groups: Groups, replayed: bool) -> None:
+        """Take up any state per optimizer that someone has replaced in the first group."""
+        first, progress = groups[0], self._params.progress
+        if edited := [n for n, shown in self._numbers.items() if first.get(n, shown) is not shown]:
+            numbers = {name: _checks.number(name, first[name]) for name in edited}
+            with guard:
+                progress.shared.write(progress.shared.read() | numbers, progress.steps)
+                (self._show_numbers if self.was_edited(groups) else self.show)(groups, replayed)

@@ -1,53 +1,58 @@
-"""Sorting out a constructor's arguments: clopt's, this adapter's, and those that torch's take."""
+"""Sorting a constructor's arguments into settings of the whole optimizer and options of groups."""
 
 import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from clopt import _checks
 from clopt._adapters import by_keyword
-from clopt._optim.adapter import GLOBAL, defaults_of, later_options, refuse_unknown
 from clopt._optim.optimizer import Optimizer
+from clopt._optim.signature import Keywords
+from clopt._optim.template import is_built_in
+from clopt._params.groups import GLOBAL, defaults_of, later_options, refuse_unknown
 from clopt.torch import _sharding as sharding
-from clopt.torch._options import kept, switches_of, torch_class
+from clopt.torch._options import kept
 
-OWN_KEYWORDS = {
-    "offload": False,
-    "capturable": False,
-    "process_group": None,
-    "gradient_release": False,
+# They choose among torch's implementations. Programs pass them, and read them from the groups.
+SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+# The keywords that only clopt.torch has, each with its type and default.
+OWN_KEYWORDS: Keywords = {
+    "offload": (bool, False),
+    "process_group": (Any, None),
+    "gradient_release": (bool, False),
+    **{name: (bool | None if v is None else bool, v) for name, v in SWITCHES.items()},
 }
 
 
 def sorted_out(
-    kind: type[Optimizer], positional: Sequence[Any], offload: bool, keywords: dict[str, Any]
+    kind: type[Optimizer], positional: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings of the whole optimizer, and the defaults of its groups."""
-    name, declared = kind.__name__, kind.hyperparameters
-    if "offload" in declared:
-        raise TypeError(f"{name}: clopt.torch has 'offload' already; rename it")
-    options = by_keyword(name, positional_names(kind) if positional else (), positional, keywords)
-    switches = {key: options.pop(key, default) for key, default in switches_of(kind).items()}
-    if switches.get("differentiable"):
+    options = by_keyword(kind.__name__, positional_names(kind), positional, keywords)
+    own = {name: options.pop(name, default) for name, (_, default) in OWN_KEYWORDS.items()}
+    if own["differentiable"]:
         raise ValueError("differentiable=True is not supported: autograd cannot see a step")
-
-    def take(key: str) -> Any:
-        """A user's rule may have had the name first."""
-        return OWN_KEYWORDS[key] if key in declared else options.pop(key, OWN_KEYWORDS[key])
-
-    own = {
-        "offload": _checks.flag("offload", offload),
-        "capturable": bool(switches.get("capturable")),
-        "process_group": sharding.ranks_of(take("process_group")),
-        "gradient_release": _checks.flag("gradient_release", take("gradient_release")),
-    }
     defaults = defaults_of(kind._declaration)
-    refuse_unknown(name, options, defaults | GLOBAL)
+    refuse_unknown(kind.__name__, options, defaults | GLOBAL)
+    settings = {name: options.pop(name, default) for name, default in GLOBAL.items()} | {
+        "offload": _checks.flag("offload", own["offload"]),
+        "capturable": bool(own["capturable"]),
+        "process_group": sharding.ranks_of(own["process_group"]),
+        "gradient_release": _checks.flag("gradient_release", own["gradient_release"]),
+    }
     # torch's distributed checkpoints refuse a file that lacks any key of the live groups.
-    for key in later_options(kind._declaration):
-        del defaults[key]
-    settings = {key: options.pop(key, default) for key, default in GLOBAL.items()}
-    return settings | own, {key: kept(v) for key, v in (defaults | switches | options).items()}
+    for name in later_options(kind._declaration):
+        del defaults[name]
+    defaults |= {name: own[name] for name in SWITCHES} | options
+    return settings, {name: kept(value) for name, value in defaults.items()}
+
+
+def torch_class(kind: type[Optimizer]) -> type[torch.optim.Optimizer] | None:
+    """torch's optimizer of the same name as this built-in one."""
+    return getattr(torch.optim, kind._declaration.name, None) if is_built_in(kind) else None
 
 
 def positional_names(kind: type[Optimizer]) -> list[str]:

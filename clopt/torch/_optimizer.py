@@ -2,34 +2,35 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
 
 from clopt import _checks
+from clopt._checkpoint import save
+from clopt._devices.card import UnavailableError
 from clopt._devices.driver import guard
-from clopt._devices.ptx import UnavailableError
-from clopt._errors import CheckpointError, Error, warn
-from clopt._optim.adapter import GLOBAL, checked_option, defaults_of, refuse_unknown
+from clopt._errors import CheckpointError, Error
+from clopt._optim import ema
+from clopt._optim.capture import Graphs
 from clopt._optim.clipping import checked_max_norm
-from clopt._optim.optimizer import DEFAULT, Optimizer
-from clopt._setting import Setting
+from clopt._optim.optimizer import DEFAULT, Optimizer, require_constructed
+from clopt._optim.signature import Keywords
+from clopt._params.groups import STORAGE, checked_option, defaults_of
 from clopt._tensors.tensor import dotted
-from clopt.torch import _sharding as sharding
+from clopt.torch import _options as options
+from clopt.torch import _saving as saving
 from clopt.torch import _views as views
-from clopt.torch._adapter import TorchAdapter
-from clopt.torch._base import Base
+from clopt.torch._backends.table import new_backend
+from clopt.torch._callers import constructing_zero
+from clopt.torch._grad_scaler import WorksWithGradScaler
 from clopt.torch._header import HEADER
-from clopt.torch._keywords import OWN_KEYWORDS, sorted_out
-from clopt.torch._offload import Offload
-from clopt.torch._on_host import OnHost
-from clopt.torch._on_stream import OnStream
-from clopt.torch._options import kept, plain
+from clopt.torch._keywords import OWN_KEYWORDS, positional_names, sorted_out, torch_class
+from clopt.torch._parts import Parts
 from clopt.torch._release import limits
 from clopt.torch._release.hooks import Release, take_over
-from clopt.torch._saving import finished
 from clopt.torch._weights import (
     all_params,
     is_filled,
@@ -41,63 +42,56 @@ from clopt.torch._weights import (
 
 
 class StateDictError(CheckpointError, ValueError):
-    """torch raises ValueError for a state dict that does not fit."""
+    """torch raises ValueError for a state dict that does not fit, so programs catch that."""
 
 
-class TorchOptimizer(Base):
+class TorchOptimizer(WorksWithGradScaler):
+    """The base of every optimizer in clopt.torch. `_kind` is the core's class, with the rule."""
+
     _kind: ClassVar[type[Optimizer]]
+    _OWN_KEYWORDS = OWN_KEYWORDS
 
-    def __init__(
-        self,
-        params: Any,
-        lr: Any = DEFAULT,
-        *positional: Any,
-        offload: bool = False,
-        **options: Any,
-    ) -> None:
-        options |= {} if lr is DEFAULT else {"lr": lr}
-        self._settings, defaults = sorted_out(self._kind, positional, offload, options)
+    @classmethod
+    def _keywords(cls, core: Keywords) -> tuple[Keywords, list[str]]:
+        rate = core["lr"][0] | torch.Tensor, core["lr"][1]
+        return {**core, **OWN_KEYWORDS, "lr": rate}, positional_names(cls._kind)
+
+    def __init__(self, params: Any, lr: Any = DEFAULT, *positional: Any, **keywords: Any) -> None:
+        keywords |= {} if lr is DEFAULT else {"lr": lr}
+        self._settings, defaults = sorted_out(self._kind, positional, keywords)
         self._reset()
         if self._settings["gradient_release"]:
-            limits.require_possible(self, None)
-        if zero := sharding.constructing_zero():
-            self._zero = zero.process_group
-            zero.register_state_dict_pre_hook(self._pass_header_on)
+            limits.require_possible(self)
+        if zero := constructing_zero(params):
+            self._zero_group = zero.process_group
+            zero.register_state_dict_pre_hook(self._give_header_to)
         super().__init__(
             dotted(params).items() if isinstance(params, Mapping) else params, defaults
         )
-        if self._awaits_weights():
+        if self._has_lazy_parameters():
+            declaration = self._kind._declaration
             for group in self.param_groups:
-                for name in filter(group.__contains__, defaults_of(self._kind._declaration)):
-                    checked_option(self._kind._declaration, name, plain(group[name], name))
+                for name in group.keys() & defaults_of(declaration):
+                    checked_option(declaration, name, options.plain(group[name], name))
         else:
-            with torch.no_grad(), guard, self._turn:
-                (adapter := self._current()).follow_options()
-                adapter.check_options()
+            with self._locked():
+                self._current().follow_options()
         self._hook_weights()
 
-    def _hook_weights(self) -> None:
-        if self._settings["gradient_release"]:
-            limits.require_possible(self, self._adapter)
-            self._release = self._release or Release(self)
-            self._release.follow_weights()
-        take_over(all_params(self.param_groups), self._release)
-
-    def _awaits_weights(self) -> bool:
-        """Lazy and meta weights do not tell yet which device to open."""
-        return not (self._adapter or all(map(is_filled, all_params(self.param_groups))))
-
-    def _is_capturable(self) -> bool:
-        return any(each.get("capturable") for each in (self._settings, *self.param_groups))
-
     def _reset(self) -> None:
-        self._adapter, self._turn = None, threading.RLock()
-        self._retired: list[TorchAdapter] = []  # A graph may still use their memory.
-        self._zero = self._release = None
-        self._schedules = {}
-        self.last_step = None
+        self._lock = threading.RLock()
+        self._parts: Parts | None = None  # None until the weights tell which device to open
+        self._release: Release | None = None
+        self._old_graphs: list[tuple[Graphs, Parts]] = []  # They may still use those parts' memory.
+        self._schedules: options.Schedules = {}  # as they were last seen
+        self._zero_group = self.last_step = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every weight that has a gradient, and return what `closure` returns.
+
+        On a card it does not wait. `last_step` tells the gradients' norm, and whether the step was
+        skipped. A gradient or an option that does not fit raises before anything changes.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -107,59 +101,156 @@ class TorchOptimizer(Base):
         return loss
 
     def _take_step(self) -> None:
-        if getattr(self, "found_inf", None):  # A wrapper of this optimizer has called `step`.
+        if vars(self).get("found_inf"):  # GradScaler has called a wrapper of this optimizer.
             self._skip()
             return
         self._scaler_skips, scale = 0, getattr(self, "grad_scale", None)
-        self._follow_schedules()
+        self._schedules = options.schedules_in(self.param_groups, self._schedules)
         self._require_no_stale_replay()
         only = self._release.prepare_end() if self._release else None
-        with torch.no_grad(), guard, self._turn:
-            self._current().step(1.0 if scale is None else 1 / float(scale), only)
-        self._mind_graphs()
+        with self._locked():
+            parts = self._current()
+            if parts.backend.device.capturing():
+                self._require_capturable()
+            grads, _alive = self._gradients(parts, only)
+            parts.stepper.step(grads, 1.0 if scale is None else 1 / float(scale))
+        self._warn_of_stale_graphs()
 
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
+
+    def _step_bucket(self, params: Sequence[torch.Tensor]) -> None:
+        """For gradient release: update these weights, and leave it to `step` to count the step."""
+        with self._locked():
+            grads, _alive = self._gradients(parts := self._current(), params)
+            parts.stepper.step(grads, ends=False)
+
+    def _gradients(self, parts: Parts, only: Sequence[torch.Tensor] | None) -> tuple[Any, object]:
+        parts.follow_options(leave_rates=True)
+        found = parts.weights.gradients
+        return parts.backend.gradients(found if only is None else found.of(only), parts.stepper)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Surrounds every use of the parts."""
+        with torch.no_grad(), guard, self._lock:
+            yield
+
+    def _current(self, state: bool = True) -> Parts:
+        """The parts, once they have taken up the user's edits of the weights and the `state`.
+
+        Weights that went to another device, or were taken out of a group, need new parts. Those
+        start from nothing, and take in `optimizer.state` as they would a checkpoint.
+        """
+        if (old := self._parts) and old.follow_weights():
+            if state:
+                old.follow_state()
+            return old
+        if old:
+            if old.params.set_aside is not None:
+                raise Error(
+                    "weights were moved or taken out inside averaged(), and keep the average"
+                )
+            old.settled_header()
+            if self._settings["scaler"]:
+                self._settings["scaler"]._set_optimizer(None)
+        (parts := self._new_parts()).follow_state(inherits=True)
+        self._parts = parts
+        if old and old.stepper.graphs:
+            self._old_graphs.append((old.stepper.graphs, old))
+            old.stepper.graphs.warn_if_stale(None)
+        return parts
+
+    def _new_parts(self) -> Parts:
+        params, names = all_params(self.param_groups), names_of(self.param_groups)
+        trained = trained_among(params, self.state)
+        trained = trained or [index for index, param in enumerate(params) if is_filled(param)]
+        require_filled(params, names, trained)
+        where = views.local(params[trained[0]]).device if trained else torch.device("cpu")
+        try:
+            backend = new_backend(where, self._settings["queue"], self._settings["offload"])
+            return Parts(self, backend, trained)
+        except UnavailableError as reason:
+            label = label_of(names, trained[0])
+            raise ValueError(f"{label} cannot be stepped in place on {where}: {reason}") from None
+
+    def _any_parts(self) -> Parts:
+        """The parts as they are. Saving must not fail on what has been done to the weights."""
+        return self._parts or self._current()
+
+    def _has_lazy_parameters(self) -> bool:
+        """Lazy and meta weights do not tell yet which device to open."""
+        return not (self._parts or all(map(is_filled, all_params(self.param_groups))))
+
+    def _require_capturable(self) -> None:
+        if not any(each.get("capturable") for each in (self._settings, *self.param_groups)):
+            raise RuntimeError(
+                "a step is being captured in a CUDA graph; pass capturable=True to the optimizer"
+            )
+
+    def _warn_of_stale_graphs(self) -> None:
+        if self._parts and self._parts.stepper.graphs:
+            self._parts.stepper.graphs.warn_if_stale(self._parts.params)
+
+    def _require_no_stale_replay(self) -> None:
+        for graphs, _ in self._old_graphs:
+            graphs.require_no_stale_replay()
+        if self._parts and self._parts.stepper.graphs:
+            self._parts.stepper.graphs.require_no_stale_replay()
 
     def _require_scalable(self) -> None:
         if self._release:
             raise limits.needs_all_gradients("GradScaler", "train in bfloat16, which needs none")
 
+    def _hook_weights(self) -> None:
+        if self._settings["gradient_release"]:
+            limits.require_possible(self)
+            self._release = self._release or Release(self)
+            self._release.follow_weights()
+        take_over(all_params(self.param_groups), self._release)
+
     def accumulating(self) -> AbstractContextManager[None]:
-        """With `gradient_release`, backward passes inside only add to the gradients."""
+        """A `with` block in which, under `gradient_release`, backward passes only add gradients."""
         return self._release.accumulating() if self._release else nullcontext()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. Raises `clopt.Error` if it is used to skip a step that release has begun."""
         super().zero_grad(set_to_none)
         if self._release:
             self._release.refuse_skipping()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss times the live scale of the `scaler`, if there is one. It does not wait."""
+        """Returns the loss times the current scale of the `scaler`, if any. It does not wait."""
         if (scaler := self._settings["scaler"]) is None:
             return loss
-        self._saving_adapter()  # That puts the scale where the weights are.
+        with self._locked():
+            self._any_parts()  # That puts the scale where the weights are.
         on_device = getattr(scaler.array, "tensor", None)
         scale = scaler.scale if on_device is None else on_device.to(loss.device, copy=True)
         scaled: torch.Tensor = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         return scaled
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._refuse_global(param_group)
+        """As torch's. A group that is refused leaves the optimizer as it was."""
+        options.refuse_settings(param_group, self._settings)
         super().add_param_group(param_group)
-        param_group.update({k: kept(v) for k, v in param_group.items() if k in self.defaults})
-        if callable(param_group["lr"]):
-            self._schedules[len(self.param_groups) - 1] = param_group["lr"]
+        param_group |= {k: options.kept(v) for k, v in param_group.items() if k in self.defaults}
         param_group.pop(HEADER, None)  # A copy of another optimizer's group has that one's.
-        if self._adapter:
+        if parts := self._parts:
             try:
-                with torch.no_grad(), guard, self._turn:
-                    if not self._adapter.add_last_group():
+                with self._locked():
+                    checked_option(parts.params.declaration, "lr", options.plain(param_group["lr"]))
+                    # The short way does not look at the other groups, which may be thousands.
+                    is_next = len(self.param_groups) == len(parts.params.groups) + 1
+                    if not (is_next and parts.add_group(param_group)):
                         self._current()
             except Exception:
                 self.param_groups.pop()
                 raise
-            param_group |= {n: self.param_groups[0][n] for n in self._adapter.shared_states}
+            first = self.param_groups[0]
+            param_group |= {name: first[name] for name in parts.params.declaration.shared_states}
             take_over(param_group["params"], self._release)
+        if callable(param_group["lr"]):
+            self._schedules[len(self.param_groups) - 1] = param_group["lr"]
         if self._release:
             self._release.follow_weights()
 
@@ -168,208 +259,189 @@ class TorchOptimizer(Base):
         if self._release:
             self._release.require_between_steps("save")
         self._require_no_stale_replay()
-        with torch.no_grad(), guard, self._turn:
-            adapter = self._current() if portable else self._saving_adapter()
-            adapter.require_savable()
-            if adapter.storage_edited():
+        with self._locked():
+            parts = self._current() if portable else self._any_parts()
+            edited = list(map(parts.options.of, self.param_groups))
+            save.require_loadable(parts.params, edited)
+            pairs = zip(edited, parts.params.groups, strict=False)
+            if any(new[name] != old.options[name] for new, old in pairs for name in STORAGE):
                 with suppress(ValueError):  # The rate may have ended below 0.
-                    (adapter := self._current()).follow_options()
-                    adapter.check_options()
-            header = adapter.settle_header()
-            saved = finished(adapter, super().state_dict(), header, portable)
-        self._mind_graphs()
+                    (parts := self._current()).follow_options()
+            header, peer = parts.settled_header(), torch_class(self._kind)
+            saved = saving.finished(parts, header, super().state_dict(), portable, peer)
+        self._warn_of_stale_graphs()
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes clopt's state dicts and torch's. On CheckpointError nothing has changed.
+        """Continue from clopt's or torch's state dict. Each array keeps its dtype.
 
-        torch's own loader would cast moments and residuals to the weights' dtype.
+        Raises CheckpointError, and changes nothing, if it is damaged or does not fit.
         """
         state_dict = copy.copy(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         try:
-            with torch.no_grad(), guard, self._turn:
-                self._current(state=False).load_state_dict(state_dict)
+            with self._locked():
+                saving.load(self._current(state=False), self.param_groups, state_dict)
         except CheckpointError as error:
             raise StateDictError(*error.args) from error.__cause__
         if self._release:
             self._release.abandon()
-        self._mind_graphs()
+        self._warn_of_stale_graphs()
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
-    def _rate(self) -> float:
+    @property
+    def state(self) -> Any:
+        """As torch's. On a card, reading it waits for the last step."""
+        if "state" not in vars(self):  # A wrapper, such as Lightning's, then passes the read on.
+            raise AttributeError("state")
+        if self._parts:
+            with self._lock:  # Not `_locked`: a forked child may read, if that needs no device.
+                self._parts.show_all()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
+
+    @property
+    def lr(self) -> float:
         """The first group's next rate. Setting it, to a number or a schedule, sets every group."""
         lr = self.param_groups[0]["lr"]
         return float(lr(self.steps) if callable(lr) else lr)
 
-    def _set_rate(self, lr: Any) -> None:
+    @lr.setter
+    def lr(self, lr: float | torch.Tensor | Callable[[int], float]) -> None:
+        require_constructed(self, "param_groups", "lr")
         checked_option(self._kind._declaration, "lr", lr)
         for group in self.param_groups:
             if isinstance(group["lr"], torch.Tensor) and not callable(lr):
                 group["lr"].fill_(float(lr))  # A graph may be reading this very tensor.
             else:
                 group["lr"] = lr
-        self._schedules = dict.fromkeys(range(len(self.param_groups)), lr) if callable(lr) else {}
+        self._schedules.clear()
+        self._schedules.update(options.schedules_in(self.param_groups, {}))
 
-    def _max_norm(self) -> float | None:
+    @property
+    def max_grad_norm(self) -> float | None:
         """The limit of the gradients' global norm, or None. A new one holds from the next step."""
         limit: float | None = self._settings["max_grad_norm"]
         return limit
 
-    def _set_max_norm(self, limit: float | None) -> None:
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        require_constructed(self, "param_groups", "max_grad_norm")
         if (limit := checked_max_norm(limit)) and self._release:
             raise limits.needs_all_gradients("max_grad_norm")
-        if not self._awaits_weights():
-            with torch.no_grad(), guard, self._turn:
-                self._current().set_max_norm(limit)
+        if not self._has_lazy_parameters():
+            with self._locked():
+                (parts := self._current()).find_ranks(needed=limit is not None)
+                parts.stepper.set_max_norm(limit)
         for each in (self._settings, *self.param_groups):
             if "max_grad_norm" in each:
                 each["max_grad_norm"] = limit
 
-    def _releases(self) -> bool:
+    @property
+    def gradient_release(self) -> bool:
         """Whether weights are updated inside the backward pass. It can be set between steps."""
         return bool(self._settings["gradient_release"])
 
-    def _set_releases(self, releases: bool) -> None:
+    @gradient_release.setter
+    def gradient_release(self, releases: bool) -> None:
+        require_constructed(self, "param_groups", "gradient_release")
         if releases := _checks.flag("gradient_release", releases):
-            limits.require_possible(self, self._adapter)
+            limits.require_possible(self)
         if self._release:
             self._release.require_between_steps("set gradient_release")
             self._release.stop()
         self._settings["gradient_release"], self._release = releases, None
         self._hook_weights()
-        if self._adapter:
-            self._adapter.follow_release()
-
-    lr, max_grad_norm = Setting(_rate, _set_rate), Setting(_max_norm, _set_max_norm)
-    gradient_release = Setting(_releases, _set_releases)
+        if self._parts:
+            self._parts.stepper.set_releases(releases)
 
     @property
     def steps(self) -> int:
-        """How many steps were applied."""
-        with torch.no_grad(), guard, self._turn:
-            return self._current().core.steps
+        """How many steps were applied. Skipped ones do not count, so this may wait for a step."""
+        with self._locked():
+            return self._current().params.progress.steps
 
     @property
     def state_nbytes(self) -> int:
-        with torch.no_grad(), guard, self._turn:
-            (adapter := self._current()).follow_options()
-            return adapter.core.state_nbytes
+        """Bytes of state on the device, residuals and the average included."""
+        with self._locked():
+            (parts := self._current()).follow_options()
+            return sum(param.nbytes for param in parts.params.all)
 
     def ema(self) -> list[torch.Tensor]:
-        """A copy of each weight's running average, in the order of the weights."""
+        """Returns a copy of each weight's running average, in the order of the weights.
+
+        Raises ValueError if no group has an `ema_decay`.
+        """
         if all(group["ema_decay"] is None for group in self.param_groups):
             raise ValueError("there is no average of the weights; pass ema_decay to the optimizer")
-        with self._turn:
+        with self._lock:
+            state = self.state
             return [
-                self.state.get(p, {})
+                state.get(p, {})
                 .get("ema", p.detach())
                 .to(p.device, torch.promote_types(p.dtype, torch.float32), copy=True)
                 for p in all_params(self.param_groups)
             ]
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Inside, the weights hold their running average. On leaving they get every bit back."""
-        return self._saving_adapter().averaged(self._call)
+        """A `with` block inside which the weights hold their running average.
+
+        On leaving it, they get every bit back. A step or a load inside it raises `clopt.Error`.
+        """
+        with self._locked():
+            return ema.swapped(self._any_parts().params, self._swap_average)
+
+    def _swap_average(self, inward: bool) -> None:
+        with self._locked():
+            parts = self._current()
+            if inward:
+                parts.follow_options()
+            parts.backend.fetch_weights()
+            (ema.swap_in if inward else ema.swap_out)(parts.params)
+
+    def _change_mode(self, training: bool, template: str) -> None:
+        with self._locked():
+            (parts := self._current()).follow_options()
+            parts.backend.fetch_weights()
+            parts.stepper.change_mode(training, template)
+
+    def _shared_state(self) -> dict[str, float]:
+        with self._locked():
+            return self._current().params.progress.shared.read()
+
+    def _give_header_to(self, zero: Any) -> None:
+        """ZeRO saves its own copy of the groups, which it took as the last step returned."""
+        with self._locked():
+            zero.param_groups[0][HEADER] = self._any_parts().settled_header()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A scheduler's constructor announces itself only by wrapping `step`."""
+        if name == "step" and hasattr(value, "_wrapped_by_lr_sched"):
+            options.refuse_scheduler(self.param_groups, self._schedules)
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._release:
             self._release.require_between_steps("copy the optimizer")
-        if self._adapter:
-            with self._turn:
-                self._adapter.require_whole()
-                self._adapter.settle_header()
+        if self._parts:
+            with self._locked():
+                self._parts.params.require_whole()
+                self._parts.settled_header()
         # A queue cannot be copied, so the copy takes the default one.
         return super().__getstate__() | {"_settings": self._settings | {"queue": None}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reset()
         super().__setstate__(state)
-        self._settings = OWN_KEYWORDS | self._settings
-        self._follow_schedules()
+        # A pickle of an earlier release lacks the later settings.
+        self._settings = {
+            name: default for name, (_, default) in OWN_KEYWORDS.items()
+        } | self._settings
+        self._schedules = options.schedules_in(self.param_groups, {})
         self._hook_weights()
-
-    def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        with torch.no_grad(), guard, self._turn:
-            (adapter := self._current()).follow_options()
-            return adapter.call(name, *arguments, **options)
-
-    def _read(self, name: str) -> Any:
-        with torch.no_grad(), guard, self._turn:
-            (adapter := self._current()).follow_options()
-            return getattr(adapter.core, name)
-
-    def _pass_header_on(self, zero: Any) -> None:
-        """ZeRO saves its own copy of the groups, which it took as the last step returned."""
-        with torch.no_grad(), guard, self._turn:
-            zero.param_groups[0][HEADER] = self._saving_adapter().settle_header()
-
-    def _saving_adapter(self) -> TorchAdapter:
-        """A checkpoint is not to fail on what has been done to the weights."""
-        return self._adapter or self._current()
-
-    def _current(self, state: bool = True) -> TorchAdapter:
-        """The adapter, once it has caught up with what was done to the weights and the state.
-
-        Weights that went to another device, or were taken out of a group, need a new one. It
-        starts from nothing, and takes in the old one's state as it would any other.
-        """
-        if self._adapter and self._adapter.follow_weights():
-            if state:
-                self._adapter.follow_state()
-            return self._adapter
-        if self._adapter:
-            if self._adapter.holds_average:
-                raise Error(
-                    "weights were moved or taken out inside averaged(), and keep the average"
-                )
-            self._adapter.settle_header()
-            if self._settings["scaler"]:
-                self._settings["scaler"]._serve(None)
-        (adapter := self._new_adapter()).follow_state(inherits=True)
-        old, self._adapter = self._adapter, adapter
-        if old and old.captured:
-            self._retired.append(old)
-            old.note_stale_graphs()
-            _warn_of_graphs()
-        return adapter
-
-    def _mind_graphs(self) -> None:
-        if self._adapter and self._adapter.captured and self._adapter.graphs_fell_behind():
-            self._adapter.note_stale_graphs()
-            _warn_of_graphs()
-
-    def _require_no_stale_replay(self) -> None:
-        for adapter in (self._adapter, *self._retired):
-            if adapter and adapter.captured:
-                adapter.require_no_stale_replay()
-
-    def _new_adapter(self) -> TorchAdapter:
-        options, params = dict(self._settings), all_params(self.param_groups)
-        names, trained = names_of(self.param_groups), trained_among(params, self.state)
-        trained = trained or [index for index, param in enumerate(params) if is_filled(param)]
-        require_filled(params, names, trained)
-        device = views.local(params[trained[0]]).device if trained else torch.device("cpu")
-        label = label_of(names, trained[0]) if trained else ""
-        del options["capturable"], options["gradient_release"]
-        kind = Offload if options.pop("offload") else OnHost if device.type == "cpu" else OnStream
-        try:
-            return kind(self, device, trained, options)
-        except UnavailableError as reason:
-            raise ValueError(f"{label} cannot be stepped in place on {device}: {reason}") from None
-
-    def _refuse_global(self, group: Mapping[str, Any]) -> None:
-        # ZeroRedundancyOptimizer repeats the constructor's keywords in each group, and copies them.
-        for name in (GLOBAL.keys() & group.keys()) - {"scaler"}:
-            if group[name] != self._settings[name]:
-                refuse_unknown("a group", [name], {})
-
-
-def _warn_of_graphs() -> None:
-    warn(
-        "the weights, their state's format or the seed have changed since a step was captured, "
-        "and that graph does not follow; capture it again",
-        RuntimeWarning,
-    )

@@ -1,56 +1,59 @@
-"""From torch's own state dict, which refers to the live state, to the one that is saved."""
+"""Writing and reading a torch optimizer's state dict."""
 
 import copy
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from clopt._optim.adapter import saved_rate
-from clopt._rules.declare import LaterHyper
+from clopt._change import Action
+from clopt._checkpoint import matching, save
+from clopt._errors import CheckpointError
+from clopt._params.groups import GLOBAL, kept_on_load, later_options
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
-from clopt.torch._adapter import TorchAdapter
 from clopt.torch._codes import Codes, mark_codes
 from clopt.torch._distributed_checkpoint import saved_group
 from clopt.torch._header import HEADER
-from clopt.torch._options import native, torch_class
+from clopt.torch._keywords import SWITCHES
+from clopt.torch._options import native, plain
+from clopt.torch._parts import Parts
+from clopt.torch._weights import require_filled
 
 
 def finished(
-    adapter: TorchAdapter, saved: dict[str, Any], header: str, portable: bool
+    parts: Parts, header: str, saved: dict[str, Any], portable: bool, peer: Any
 ) -> dict[str, Any]:
-    groups, about = saved["param_groups"], json.loads(header)
+    """The state dict to save, from torch's own, which refers to the live entries.
+
+    `peer` is torch's optimizer of the same name, or None.
+    """
+    params, groups, about = parts.params, saved["param_groups"], json.loads(header)
     # No count on the host could keep up with a graph, so then all of it is a copy.
-    take = _copy_on_host if adapter.captured else copy.copy
+    take = _copy_on_host if parts.captured else copy.copy
     state = {key: take(entry) for key, entry in saved["state"].items()}
     if portable:
         keys = [key for group in groups for key in group["params"]]
-        for index, entry in adapter.core.state_dict(portable=True)["state"].items():
-            state[keys[index]] = _as_tensors(adapter.tensors[index], entry)
+        for index, arrays in save.entries(params, portable=True).items():
+            state[keys[index]] = _as_tensors(parts.weights.tensors[index], arrays)
     counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
     for entry in counted:
-        entry["step"] = adapter.visible.count_on_host(entry["step"])
+        entry["step"] = parts.state.count_on_host(entry["step"])
         mark_codes(entry)
-    most = max((int(entry["step"]) for entry in counted), default=0)
-    sets = adapter.state_sets(counted)
+    about["most_steps"] = max((int(entry["step"]) for entry in counted), default=0)
+    about["state_sets"] = save.state_sets(params, counted)
     # A distributed checkpoint reads only the options that the loading optimizer's groups have.
-    declared = adapter.core.hyperparameters.items()
-    optional = [name for name, hyper in declared if isinstance(hyper, LaterHyper)]
-    options = [
-        {name: native(group[name]) for name in optional if name in group} for group in groups
-    ]
-    about |= {"most_steps": most, "state_sets": sets} | (
-        {"options": options} if any(options) else {}
-    )
+    later = later_options(params.declaration)
+    if any(options := [{n: native(group[n]) for n in later if n in group} for group in groups]):
+        about["options"] = options
     groups[0][HEADER] = json.dumps(about)
-    unsaved = {"scaler", *adapter.switches, *adapter.shared_states}
-    peer = torch_class(type(adapter.core))
+    unsaved = {"scaler", *SWITCHES, *params.declaration.shared_states}
     for k, group in enumerate(groups):
         group.update({name: native(value) for name, value in group.items()})
-        group["lr"] = saved_rate(group["lr"], about["steps"])
+        group["lr"] = save.saved_rate(group["lr"], about["steps"])
         values = (value for key in group["params"] for value in state.get(key, {}).values())
         has_codes = any(isinstance(value, Codes) for value in values)
         # Files of earlier releases lack `stacked`, and their users now have to pass it.
@@ -69,3 +72,36 @@ def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torc
         name: sharding.like(param, tensor) if tensor.ndim and tensor.shape == shape else tensor
         for name, tensor in tensors.items()
     }
+
+
+def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
+    """Load a state dict into the core and into `groups`, or raise and change nothing."""
+    weights, others = parts.weights, {}
+    # torch lets a user keep more in `state`, beside the entries and inside them.
+    if isinstance(state_dict, Mapping) and isinstance(state := state_dict.get("state"), Mapping):
+        others = {
+            key: value
+            for key, value in state.items()
+            if not (isinstance(value, Mapping | None) or str(key).isdigit())
+        }
+        state_dict = {**state_dict, "state": {k: state[k] for k in state.keys() - others}}
+    saved = matching.match(parts.params, state_dict)
+    entries = {index: parts.state.own_part(entry) for index, entry in saved.entries.items()}
+    for index, entry in saved.entries.items():
+        if extra := {key: value for key, value in entry.items() if key not in entries[index]}:
+            others[weights.tensors[index]] = extra
+    thawed = [k for k, entry in entries.items() if entry and k not in weights.trained]
+    require_filled(weights.tensors, weights.names, thawed)
+    if not parts.update_weights(thawed):
+        raise CheckpointError("there is state for a frozen weight that is on another device")
+    actions: list[Action] = [parts.entries.clear, partial(parts.entries.update, others)]
+    shared_states = parts.params.declaration.shared_states
+    never_loaded = {"params", "param_names", HEADER, *GLOBAL, *SWITCHES, *shared_states}
+    for group, its_saved in zip(groups, saved.groups, strict=True):
+        kept = never_loaded | kept_on_load(group)
+        options = {k: copy.deepcopy(v) for k, v in its_saved.items() if k not in kept}
+        if parts.captured and parts.backend.rate_array(group["lr"]) and "lr" in options:
+            # A graph reads this very tensor.
+            actions.append(partial(group["lr"].fill_, plain(options.pop("lr"))))
+        actions.append(partial(group.update, options))
+    parts.load(saved._replace(entries=entries), list(map(parts.options.of, groups)), actions)

@@ -9,14 +9,15 @@ import torch
 
 from clopt._devices.device import Buffer, Device, raw
 from clopt._dtypes import DType
-from clopt._optim.adapter import Param, SumAcross, TensorRule
+from clopt._params.backend import SumAcross
+from clopt._params.param import Param
+from clopt._rules.tensor_rule import TensorRule
 from clopt.torch import _views as views
-from clopt.torch._array import TensorArray
-from clopt.torch._callers import caller
+from clopt.torch._backends.array import TensorArray
 
 
 class Ranks:
-    """A process group among an optimizer's settings. A copy of the optimizer shares it."""
+    """Holds a process group among the settings, so that a copy of the optimizer shares it."""
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -38,22 +39,13 @@ def ranks_of(group: object) -> Ranks | None:
     return Ranks(group)
 
 
-def constructing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is constructing us, if one is.
-
-    It hands each rank some whole tensors, and tells the optimizer nothing. Left at that, every
-    rank would clip by the norm of its own share.
-    """
-    return caller("ZeroRedundancyOptimizer")
-
-
 def _shard_groups(param: Any) -> tuple[Any, ...]:
     placements = enumerate(param.placements if views.is_distributed(param) else ())
     return tuple(param.device_mesh.get_group(k) for k, p in placements if not p.is_replicate())
 
 
 def flattened(param: torch.Tensor) -> bool:
-    """Whether the first FSDP has cut it up, which leaves no trace of how."""
+    """Whether FSDP (not FSDP2) has flattened and sharded the parameter, and so lost its shape."""
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
 
@@ -115,7 +107,7 @@ def _all_reduce(
 
 
 def arrived(grad: torch.Tensor) -> torch.Tensor:
-    """The result of a collective may still be a promise, which has no memory."""
+    """Wait for a gradient that is still the pending result of a collective, and has no memory."""
     return grad.trigger_wait() if hasattr(grad, "trigger_wait") else grad
 
 
@@ -124,7 +116,7 @@ def is_sharded(param: torch.Tensor) -> bool:
 
 
 def require_shardable(param: Param, as_matrix: TensorRule | None, optimizer: str) -> None:
-    """A flattened weight may have been a matrix, whose rule is then given."""
+    """Refuse a rule or a format that needs a whole tensor. A flat one may have been a matrix."""
     label, remedy = (
         param.weight.label,
         "use DDP or ZeroRedundancyOptimizer, which keep tensors whole",
@@ -143,7 +135,7 @@ def require_shardable(param: Param, as_matrix: TensorRule | None, optimizer: str
 
 
 def like(param: Any, shard: torch.Tensor) -> torch.Tensor:
-    """State for each element, sharded as its weight is."""
+    """This rank's part of a state, as a DTensor that is sharded like the parameter."""
     if not views.is_distributed(param):
         return shard
     if shard.dtype == torch.int16:  # Neither gloo nor NCCL can gather that.

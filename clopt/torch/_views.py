@@ -1,8 +1,8 @@
 """The same memory as a torch tensor and as an array, without a copy."""
 
-import ctypes
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from clopt._dtypes import C_TYPES, FLOATS, DType
-from clopt._optim.adapter import TIED_WEIGHTS
+from clopt._params.params import TIED_WEIGHTS
 from clopt._tensors.layout import Layout, layout_of
 from clopt._tensors.overlap import refuse_overlap
 from clopt._tensors.tensor import Tensor
@@ -19,11 +19,9 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for 
 _ALL_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
 
-_ADDRESS_SPACE = memoryview((ctypes.c_char * (2**63 - 1)).from_address(1))
-
 
 def facts(tensor: torch.Tensor) -> object:
-    """What `.data =`, `share_memory_()` and the like change, in a tensor that stays the same."""
+    """A tensor's address, shape, strides and dtype, which `.data =` and the like can change."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -31,23 +29,15 @@ def identical(these: Sequence[object], those: Sequence[object]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def never(*_: object) -> bool:
-    return False
-
-
 def same_forms(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test that others differ from these in nothing but address. It may say no when they do."""
+    """A test that other tensors have these ones' forms. It may wrongly say no, but never yes."""
     # torch.compile's own check takes a quarter of the time that Python's would, but is private.
-    try:
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        guards = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    except (AttributeError, TypeError):
-        return never
-    return guards.check  # type: ignore[no-any-return]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 class Watch:
-    """Whether the facts of many tensors are as they were. It may say no when they are."""
+    """Tells quickly whether many tensors still have their `facts`. It may say no when they do."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._addresses = list(map(torch.Tensor.data_ptr, tensors))
@@ -93,13 +83,18 @@ def layout(tensor: torch.Tensor) -> Layout:
 
 
 def host_array(form: Layout, address: int) -> NDArray[Any]:
-    """It does not keep the tensor alive. `.numpy()` has no bfloat16, and forbids resizing."""
+    """An array over a CPU tensor's memory. It does not keep the tensor alive.
+
+    torch's `.numpy()` will not do: it has no bfloat16, and stops the tensor from being resized.
+    """
     if not form.size:
         return np.empty(form.shape, form.dtype)
-    return np.ndarray(form.shape, form.dtype, _ADDRESS_SPACE, address - 1, form.strides)
+    described = {"data": (address, False), "shape": (form.high,), "typestr": "|u1", "version": 3}
+    memory = np.asarray(SimpleNamespace(__array_interface__=described))
+    return np.ndarray(form.shape, form.dtype, memory, 0, form.strides)
 
 
 def refuse_ties(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Weights that overlap must be found where they are: staging would part them."""
+    """Refuse weights that overlap. Their copies on the host would not, so look at the originals."""
     tensors = (Tensor(label, w, layout(w), None, w.data_ptr()) for label, w in weights)
     refuse_overlap(tensors, (), TIED_WEIGHTS)

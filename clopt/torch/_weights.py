@@ -1,23 +1,21 @@
-"""Following a torch optimizer's weights, which may be frozen, thawed, moved or added to."""
+"""A torch optimizer's weights in the core's terms. They may be frozen, thawed, moved or added to.
 
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import accumulate
-from typing import Any
+An index counts all the optimizer's tensors, frozen or not. Call everything with autograd off.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from clopt._devices.arrays import device_for
-from clopt._devices.device import Device
-from clopt._devices.opencl import Queue
-from clopt._optim.adapter import FROZEN, Adapter, Param, TensorRule, defaults_of, later_options
+from clopt._params.groups import Group
+from clopt._params.param import FROZEN, Param
+from clopt._params.params import NewGroup, Params
+from clopt._rules.tensor_rule import TensorRule
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._backends.base import TorchBackend
 from clopt.torch._gradients import Gradients
-from clopt.torch._options import PLAIN, plain, switches_of
-from clopt.torch._products import TorchProducts
 
 Groups = Sequence[dict[str, Any]]
 
@@ -38,6 +36,7 @@ def label_of(names: Sequence[str | None], index: int, what: str = "params") -> s
 
 
 def is_filled(param: torch.Tensor) -> bool:
+    """Whether it has values. A lazy module's weight has none yet, and nor has one on meta."""
     return not (torch.nn.parameter.is_lazy(param) or param.is_meta)
 
 
@@ -61,199 +60,149 @@ def trained_among(params: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> l
     ]
 
 
-class Weights(Adapter, ABC):
-    """Call it with autograd off. Indices count all the optimizer's tensors, frozen or not."""
+class _Trained(NamedTuple):
+    facts: object  # as the core has the weight. None makes it count as changed.
+    storage: object  # If torch moves the weight, the core's array must still have its memory.
 
-    owns_groups = True
 
-    def __init__(
-        self, optimizer: Any, device: torch.device, trained: Sequence[int], options: dict[str, Any]
-    ) -> None:
-        self._optimizer: Any = weakref.proxy(optimizer)
-        self._torch_device, self._ranks = device, options.pop("process_group")
-        self.option_names = tuple(defaults_of(optimizer._kind._declaration))
-        self.switches = switches_of(optimizer._kind)
-        self._later = later_options(optimizer._kind._declaration)
-        self._device = device_for((), queue := self._queue(options["queue"]))
-        if self._device.profile.ptx or self._device.profile.uses_host_memory:
-            self.products = TorchProducts(
-                device if self._device.profile.ptx else torch.device("cpu")
-            )
-        groups = optimizer.param_groups
-        self.tensors, self._names = all_params(groups), names_of(groups)
-        self._sizes = [len(group["params"]) for group in groups]
-        # For each weight that is trained: its facts as the core has it, and its memory. A weight
-        # that torch moves leaves that behind, still valid and still ours.
-        self._trained: dict[int, tuple[object, object]] = {}
-        # By their ids, the arrays of such weights, and whether each has lost its shape.
-        self._sharded: dict[int, tuple[Any, bool]] = {}
-        self._distributed = False
-        # The trained, the frozen, and a watch on the former. None after any change.
+class Weights:
+    """The tensors that the core has been given, and how they were then."""
+
+    def __init__(self, backend: TorchBackend) -> None:
+        self._backend = backend
+        self.tensors: list[torch.Tensor] = []
+        self.names: list[str | None] = []
+        self.trained: dict[int, _Trained] = {}
+        self._sizes: list[int] = []  # of the groups
+        self._sharded: dict[int, torch.Tensor] = {}
+        self._distributed = False  # Some are DTensors.
+        # The trained ones, the frozen ones, and a watch on the former. None after any change.
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
-        shared_out = optimizer._zero is not None or self._ranks
-        self.whole_model = not shared_out and 0 < len(trained) == len(self.tensors)
-        with self._handing_over(trained) as arrays:
-            firsts = accumulate(self._sizes, initial=0)
-            own = [self._group(g, arrays, first) for g, first in zip(groups, firsts, strict=False)]
-            for group in own:  # A scheduler may have run past its end. It is a step that minds.
-                group["lr"] = max(group["lr"], 0.0) if type(group["lr"]) is float else group["lr"]
-            self.create(optimizer._kind, own, **options | {"queue": queue})
-            self._find_ranks()
-        self._watch()
+        self._last_touched: tuple[object, list[int], list[torch.Tensor]] = None, [], []
 
-    @abstractmethod
-    def _queue(self, given: Queue | None) -> Queue | Device: ...
+    def are_first_in(self, groups: Groups) -> bool:
+        """Whether these groups start with the known ones. False if a tensor came or went there."""
+        known = groups[: len(self._sizes)]
+        sizes = [len(group["params"]) for group in known]
+        return sizes == self._sizes and views.identical(all_params(known), self.tensors)
 
-    @abstractmethod
-    def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
-        """What the core is to step in the place of these."""
-
-    @abstractmethod
-    def _state_was_replaced(self, indices: Iterable[int]) -> bool: ...
-
-    @abstractmethod
-    def _has_state(self, params: Sequence[torch.Tensor]) -> bool:
-        """Whether someone has put an entry for one of these frozen weights."""
-
-    def follow_weights(self) -> bool:
-        """False if they have changed too much to be followed."""
-        groups = self._optimizer.param_groups
-        count = len(self.core.param_groups)
-        self._forget_from(count)
-        if [len(group["params"]) for group in groups[:count]] != self._sizes or not views.identical(
-            all_params(groups[:count]), self.tensors
-        ):
+    def unchanged(self, state: Mapping[Any, Any]) -> bool:
+        """The quick test of every step. If it says no, ask `changed` and `thawed`."""
+        if not self._watched:
             return False
-        if self._watched and len(groups) == count:
-            trained, frozen, watch = self._watched
-            if not self._thawed(frozen) and watch.unchanged(self._local(trained)):
-                return True
-        self._watched = None
-        frozen_at = [k for k in range(len(self.tensors)) if k not in self._trained]
-        changed = [
-            k
-            for k, (facts, _) in self._trained.items()
-            if facts != views.facts(views.local(self.tensors[k]))
-        ]
-        if changed and self._state_was_replaced(changed):
-            return False  # Someone has fitted the state to the new weight, or will be told to.
-        changed += [k for k in frozen_at if self._thawed([self.tensors[k]])]
-        if not (self.hand_over(changed) and all(map(self._add, groups[count:]))):
-            return False
-        self._watch()
-        return True
+        trained, frozen, watch = self._watched
+        return not (frozen and _thawed(frozen, state)) and watch.unchanged(self._local(trained))
 
-    def _thawed(self, frozen: Sequence[torch.Tensor]) -> bool:
-        return any(param.grad is not None for param in frozen) or self._has_state(frozen)
+    def changed(self) -> list[int]:
+        """The trained weights that have other memory, or another shape, layout or dtype."""
+        facts = {k: views.facts(views.local(self.tensors[k])) for k in self.trained}
+        return [k for k, known in self.trained.items() if known.facts != facts[k]]
 
-    def _watch(self) -> None:
-        trained = [self.tensors[k] for k in self._trained]
-        frozen = [param for k, param in enumerate(self.tensors) if k not in self._trained]
-        labels = [label_of(self._names, k, "grads") for k in range(len(self.tensors))]
-        self._gradients = Gradients(list(self.tensors), labels)
+    def thawed(self, state: Mapping[Any, Any]) -> list[int]:
+        """The frozen weights that have since been given a gradient or state."""
+        frozen = (k for k in range(len(self.tensors)) if k not in self.trained)
+        return [k for k in frozen if _thawed([self.tensors[k]], state)]
+
+    def watch(self) -> None:
+        """Take the weights as they are now for the ones that `unchanged` compares with."""
+        trained = [self.tensors[k] for k in self.trained]
+        frozen = [param for k, param in enumerate(self.tensors) if k not in self.trained]
+        labels = [label_of(self.names, k, "grads") for k in range(len(self.tensors))]
+        self.gradients = Gradients(list(self.tensors), labels)
         self._watched = trained, frozen, views.Watch(self._local(trained))
 
-    def add_last_group(self) -> bool:
-        """The short way, which does not look at the other groups. False if that will not do."""
-        groups = self._optimizer.param_groups
-        return len(groups) == len(self.core.param_groups) + 1 and self._add(groups[-1])
+    def are_here(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return all(views.local(tensor).device == self._backend.where for tensor in tensors)
 
-    def hand_over(self, indices: Sequence[int]) -> bool:
-        """Have the core step these weights as they now are. False if one is on another device."""
-        if self._elsewhere(indices):
-            return False
-        if indices:
-            with self._handing_over(indices) as arrays:
-                self._find_ranks()
-                self.set_weights(arrays)
-        return True
+    def new_groups(
+        self, groups: Groups, checked: Sequence[Group], trained: Sequence[int]
+    ) -> tuple[list[NewGroup], Callable[[], None]]:
+        """These groups for the core, and what to call once it has taken them.
 
-    def _add(self, group: dict[str, Any]) -> bool:
-        self._forget_from(len(self.core.param_groups))
-        first = len(self.tensors)
-        self._sizes.append(len(group["params"]))
-        self._names[first:], self.tensors[first:] = names_of([group]), group["params"]
-        trained = [first + k for k in trained_among(group["params"], self._optimizer.state)]
-        if self._elsewhere(trained):
-            return False
-        with self._handing_over(trained) as arrays:
-            self._find_ranks()
-            self.add_group(self._group(group, arrays, first))
-        return True
+        `trained` has the positions, among these groups' tensors, of those that are not frozen.
+        """
+        first, first_group = len(self.tensors), len(self._sizes)
+        tensors, names = all_params(groups), names_of(groups)
+        chosen = {first + k: tensors[k] for k in trained}
+        arrays, noted = self._arrays(chosen, self.names + names), _as_they_are(chosen)
+        new, start = [], first
+        for group, options in zip(groups, checked, strict=True):
+            own = [arrays.get(start + k, FROZEN) for k in range(len(group["params"]))]
+            new.append(NewGroup(options, own, names_of([group])))
+            start += len(own)
 
-    def _forget_from(self, count: int) -> None:
-        """Drop a group that the core did not take."""
-        if len(self._sizes) > count:
-            first = sum(self._sizes[:count])
-            self._trained = {k: each for k, each in self._trained.items() if k < first}
-            del self.tensors[first:], self._names[first:], self._sizes[count:]
+        def accept() -> None:
+            self._watched, self.tensors[first:], self.names[first:] = None, tensors, names
+            self._sizes[first_group:] = [len(each.arrays) for each in new]
+            self.trained |= noted
 
-    def _elsewhere(self, indices: Iterable[int]) -> bool:
-        return any(views.local(self.tensors[k]).device != self._torch_device for k in indices)
+        return new, accept
 
-    @contextmanager
-    def _handing_over(self, indices: Sequence[int]) -> Iterator[dict[int, Any]]:
-        """These weights, checked, as arrays. Unless the block ends, they count as changed."""
-        weights = {index: views.local(self.tensors[index]) for index in indices}
+    def update(self, params: Params, indices: Sequence[int]) -> None:
+        """Have the core step these weights as they now are."""
+        chosen, thawed = {k: self.tensors[k] for k in indices}, set(indices) - self.trained.keys()
+        self._watched = None
+        # If this is interrupted, they count as changed, and the next step tries again.
+        for k in indices:
+            self.trained[k] = _Trained(None, None if k in thawed else self.trained[k].storage)
+        try:
+            params.set_weights(self._arrays(chosen, self.names))
+        except (TypeError, ValueError):  # They were refused, so those that were frozen stay so.
+            self.trained = {k: each for k, each in self.trained.items() if k not in thawed}
+            raise
+        self.trained |= _as_they_are(chosen)
+
+    def _arrays(
+        self, chosen: Mapping[int, torch.Tensor], names: Sequence[str | None]
+    ) -> dict[int, Any]:
+        """Check these weights, and return them as arrays."""
+        weights, where = {k: views.local(param) for k, param in chosen.items()}, self._backend.where
         for index, weight in weights.items():
-            views.require_plain(label := label_of(self._names, index), weight)
+            views.require_plain(label := label_of(names, index), weight)
             if not views.layout(weight).dense:
                 raise ValueError(f"{label} has gaps, or elements that overlap; pass a dense copy")
-            if weight.device != self._torch_device:
+            if weight.device != where:
                 raise ValueError(
-                    f"{label} is on {weight.device} and {label_of(self._names, indices[0])} on "
-                    f"{self._torch_device}; give each device an optimizer of its own"
+                    f"{label} is on {weight.device} and {label_of(names, min(weights))} on "
+                    f"{where}; give each device an optimizer of its own"
                 )
             views.require_memory(label, weight)
-        thawed, self._watched = [k for k in indices if k not in self._trained], None
-        self._trained |= {k: (None, self._trained.get(k, (None, None))[1]) for k in indices}
-        self._distributed |= any(views.is_distributed(self.tensors[k]) for k in indices)
-        try:
-            arrays = self._arrays(weights) if weights else {}
-            self._sharded |= {
-                id(arrays[k]): (arrays[k], sharding.flattened(self.tensors[k]))
-                for k in indices
-                if sharding.is_sharded(self.tensors[k])
-            }
-            yield arrays
-        except (TypeError, ValueError):  # They were refused, and so stay frozen.
-            self._trained = {k: each for k, each in self._trained.items() if k not in thawed}
-            raise
-        self._trained |= {k: (views.facts(w), w.untyped_storage()) for k, w in weights.items()}
+        if not self._backend.in_place:
+            every = {k: views.local(self.tensors[k]) for k in self.trained} | weights
+            views.refuse_ties((label_of(names, k), weight) for k, weight in every.items())
+        self._distributed |= any(map(views.is_distributed, chosen.values()))
+        self._sharded = {
+            k: p for k, p in {**self._sharded, **chosen}.items() if sharding.is_sharded(p)
+        }
+        return self._backend.weight_arrays(weights)
 
-    def set_max_norm(self, limit: float | None) -> None:
-        self._find_ranks(needed=limit is not None)
-        super().set_max_norm(limit)
+    def require_shardable(self, param: Param, as_matrix: Callable[[], TensorRule], by: str) -> None:
+        if param.index in self._sharded and not param.frozen:
+            flattened = sharding.flattened(self._sharded[param.index])
+            sharding.require_shardable(param, as_matrix() if flattened else None, by)
 
-    def _find_ranks(self, needed: bool = False) -> None:
-        if needed or self.sums_over_tensors:
-            trained = [self.tensors[index] for index in self._trained]
-            self.sum_across = sharding.sum_across(trained, self._optimizer._zero, self._ranks)
+    def touch(self, which: Sequence[object]) -> list[int]:
+        """Tell autograd of the weights that were written, in case a graph has saved one.
+
+        `which` has None for the others. Returns the indices of the former.
+        """
+        if which is not self._last_touched[0]:
+            indices = [index for index in self.trained if which[index] is not None]
+            params = [self.tensors[index] for index in indices]
+            # A tuple holds layouts. A list may change, and would keep gradients alive.
+            key = which if isinstance(which, tuple) else None
+            self._last_touched = key, indices, params + self._local(params) * self._distributed
+        torch.autograd.graph.increment_version(self._last_touched[2])
+        return self._last_touched[1]
 
     def _local(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
         return list(map(views.local, params)) if self._distributed else params
 
-    def _labelled(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((label_of(self._names, k), views.local(self.tensors[k])) for k in self._trained)
 
-    def _options(self, group: Mapping[str, Any]) -> dict[str, Any]:
-        group = {**self._later, **group}
-        return {
-            name: value if type(value := group[name]) in PLAIN else plain(value, name)
-            for name in self.option_names
-        }
+def _thawed(frozen: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> bool:
+    return any(param.grad is not None for param in frozen) or any(map(state.get, frozen))
 
-    def _group(
-        self, group: dict[str, Any], arrays: Mapping[int, Any], first: int
-    ) -> dict[str, Any]:
-        params = [arrays.get(first + k, FROZEN) for k in range(len(group["params"]))]
-        return self._options(group) | {"params": params}
 
-    def name_of(self, index: int) -> str | None:
-        return self._names[index]
-
-    def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
-        if id(param.weight.array) in self._sharded:
-            flattened = self._sharded[id(param.weight.array)][1]
-            hidden = as_matrix() if flattened else None
-            sharding.require_shardable(param, hidden, self._optimizer._kind.__name__)
+def _as_they_are(params: Mapping[int, torch.Tensor]) -> dict[int, _Trained]:
+    weights = {k: views.local(param) for k, param in params.items()}
+    return {k: _Trained(views.facts(w), w.untyped_storage()) for k, w in weights.items()}

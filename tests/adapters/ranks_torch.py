@@ -1,6 +1,7 @@
 """Run by test_many_machines.py on each rank. Each way of sharing out work matches one process."""
 
 import copy
+import os
 import sys
 from contextlib import nullcontext
 
@@ -196,4 +197,5 @@ sums_and_matrices()
 if "fsdp" in WAYS:
     limits_of_shards()
     sharded_residuals()
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads may abort the process if they free a tensor while Python shuts down.

@@ -1,58 +1,159 @@
-"""torch's CUDA stream, and a stand-in on a CPU that has all above the launch run the same code."""
+"""torch's CUDA stream, and the same code on a CPU, above a stand-in for the vendor's driver."""
 
-from contextlib import contextmanager
+import ctypes
+import itertools
+import re
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
+import pyopencl as cl
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from clopt._devices import compiler
+from clopt._devices.card import CALLS, Card, Compiler
 from clopt._devices.choice import host_queue
-from clopt._devices.opencl import OpenCLDevice
 from clopt._devices.profile import VENDORS, profile_of
-from clopt.torch import _on_stream, _optimizer, _reach
-from clopt.torch._array import TensorArray
+from clopt._devices.stream import Block
+from clopt.torch._backends import products, table
+from clopt.torch._backends import stream as backend
+from clopt.torch._backends.array import TensorArray
 
 
-class StandIn(OpenCLDevice):
-    """Work has ended when a call returns, since torch's own is not in the queue."""
+class OnPocl(Compiler):
+    """Its binary is the place of a program in a list."""
 
-    def __init__(self, stream, profile):
-        super().__init__(host_queue(), replace(profile, uses_host_memory=False, tensor_cores=False))
-        self._stream = stream
+    def __init__(self, profile):
+        self.name, self.programs = "a stand-in", []
+        self.profile = replace(profile, uses_host_memory=False, tensor_cores=False)
 
-    def empty(self, nbytes):
-        return self.wrap(torch.zeros(max(nbytes, 1), dtype=torch.uint8).numpy())
+    def compile(self, source, *flags):
+        self.programs.append((compiler.program(host_queue(), source, *flags), source.text))
+        return b"%d" % (len(self.programs) - 1)
 
-    def array(self, buffer, shape, dtype, offset=0, strides=None):
-        memory = torch.from_numpy(buffer.hostbuf)[offset:] if buffer else torch.device("cpu")
-        return TensorArray.over(self, memory, shape, dtype, strides)
+    def session(self):
+        return nullcontext()
 
-    def capturing(self):
-        return self._stream.recorded is not None
 
-    def launch(self, *arguments):
-        launch = super().launch(*arguments)
-        return launch._replace(commands=[partial(self._run, each) for each in launch.commands])
+class Driver:
+    """CUDA's driver on PoCL. Work has ended when a call returns, as torch's own has on a CPU.
 
-    def _run(self, command):
-        self._stream.enqueue(lambda: command().wait())
-        return self.marker()()
+    It asserts what CUDA requires, and logs the calls that order one stream after another.
+    """
 
-    def upload(self, *arguments):
-        self.refuse_capture()
-        super().upload(*arguments)
-        self.queue.finish()
+    def __init__(self, programs):
+        self.programs, self.kernels, self.handles = programs, [None], itertools.count(100)
+        self.current, self.recorded, self.may_wait = 7, None, True
+        self.contexts, self.side, self.events, self.log = 0, None, {}, []
+        self.failing = set()
 
-    def read(self, *arguments):
-        assert self._stream.may_wait
-        super().read(*arguments)
+    def table(self):
+        return {name: partial(self._call, name) for name in CALLS}
 
-    def wait(self):
-        assert self._stream.may_wait
-        self.refuse_capture()
-        super().wait()
+    def _call(self, name, *arguments):
+        assert len(arguments) == len(CALLS[name])
+        anywhere = ("push_context", "is_capturing", "query_event", "destroy_event", "error_name")
+        assert self.contexts or name in anywhere
+        if name in self.failing:
+            return 700
+        getattr(self, name)(
+            *((a.value or 0) if type(a) is ctypes.c_void_p else a for a in arguments)
+        )
+        return 0
+
+    def enqueue(self, stream, work):
+        assert stream in (self.current, self.side)
+        work() if self.recorded is None or stream == self.side else self.recorded.append(work)
+
+    def push_context(self, context):
+        self.contexts += 1
+
+    def pop_context(self, result):
+        self.contexts -= 1
+
+    def exchange_capture_mode(self, mode):
+        pass
+
+    def error_name(self, status, result):
+        result[0] = b"ILLEGAL_ADDRESS"
+
+    def create_stream(self, result, flags):
+        result[0] = self.side = next(self.handles)
+
+    def wait_for_stream(self, stream):
+        assert stream == self.side or (self.may_wait and self.recorded is None)
+
+    def is_capturing(self, stream, result):
+        result[0] = self.recorded is not None
+
+    def follow_event(self, stream, event, flags):
+        self.log.append((stream, "follows", self.events[event]))
+
+    def create_event(self, result, flags):
+        result[0] = next(self.handles)
+
+    def destroy_event(self, event):
+        self.events.pop(event, None)
+
+    def record_event(self, event, stream):
+        assert stream == self.current and self.recorded is None
+        self.events[event] = stream
+
+    def query_event(self, event):
+        assert event in self.events
+
+    def wait_for_event(self, event):
+        assert self.may_wait and event in self.events
+
+    def fill(self, target, byte, size, stream):
+        self.enqueue(stream, partial(ctypes.memset, target, byte, size))
+
+    def upload(self, target, source, size, stream):
+        assert stream == self.side or self.recorded is None
+        self.enqueue(stream, partial(ctypes.memmove, target, source, size))
+
+    download = upload
+
+    def load_module(self, result, binary):
+        result[0] = int(binary) + 1
+
+    def get_function(self, result, module, name):
+        (program, text), result[0] = self.programs[module - 1], len(self.kernels)
+        kernel = cl.Kernel(program, name.decode())
+        self.kernels.append((kernel, argument_sizes(kernel, text)))
+
+    def get_function_attribute(self, result, attribute, function):
+        result[0] = 1024
+
+    def launch(self, function, groups, _y, _z, group, _j, _k, shared, stream, pointers, extra):
+        kernel, sizes = self.kernels[function]
+        values = [ctypes.string_at(pointers[k], size or 8) for k, size in enumerate(sizes)]
+
+        def run():
+            given = [v if size else buffer_at(v) for v, size in zip(values, sizes, strict=True)]
+            kernel.set_args(*given)
+            cl.enqueue_nd_range_kernel(host_queue(), kernel, (groups * group,), (group,)).wait()
+
+        self.enqueue(stream, run)
+
+
+def argument_sizes(kernel, text):
+    """The bytes of each argument, or 0 for a pointer. Only the source tells them."""
+    declared = re.search(rf"void {kernel.function_name}\((.*?)\) {{", text, re.DOTALL)[1].split(",")
+    wide = r"long|scalar" if "typedef double scalar" in text else "long"
+    sizes = [0 if re.search(r"\*|SLOTS", d) else 8 if re.search(wide, d) else 4 for d in declared]
+    return [0] * (kernel.num_args - len(sizes)) + sizes  # Each SLOTS() stands for many pointers.
+
+
+def buffer_at(pointer):
+    """PoCL works on the host's memory in place, and does not mind where a buffer ends."""
+    if not (address := int.from_bytes(pointer, "little")):
+        return None
+    first = np.frombuffer((ctypes.c_char * 1).from_address(address), np.uint8)
+    return cl.Buffer(host_queue().context, cl.mem_flags.USE_HOST_PTR, hostbuf=first)
 
 
 class NoReading(TorchFunctionMode):
@@ -68,31 +169,44 @@ class OnTheCpu:
         profile = profile_of(host_queue().device)
         if not profile.uses_host_memory:
             pytest.skip("needs a CPU runtime that takes addresses")
-        profile = VENDORS["nvidia"] if name == "nvidia-shape" else profile
-        self.recorded, self.may_wait, copy = None, True, TensorArray.set
-        monkeypatch.setattr(_optimizer, "OnHost", _on_stream.OnStream)
-        monkeypatch.setattr(_on_stream, "TorchStream", lambda _: StandIn(self, profile))
-        monkeypatch.setattr(_reach, "on_host", lambda _: False)
-        monkeypatch.setattr(_reach, "_stream_of", cache(lambda *_: StandIn(self, profile)))
+        pocl = OnPocl(VENDORS["nvidia"] if name == "nvidia-shape" else profile)
+        self.driver = driver = Driver(pocl.programs)
+        card, copy = Card(driver.table(), pocl, context=1), TensorArray.set
+
+        def allocate(_, nbytes, stream):
+            memory = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
+            return Block(memory.data_ptr(), memory)
+
+        monkeypatch.setitem(table.IN_PLACE, "cpu", backend.OnStream)
+        monkeypatch.setattr(backend, "cuda_card", lambda *_: card)
+        monkeypatch.setattr(backend, "_stream_for", cache(backend._stream_for.__wrapped__))
+        monkeypatch.setattr(backend.OnStream, "current_stream", lambda _: driver.current)
+        monkeypatch.setattr(backend.TorchStream, "_allocate", allocate)
+        monkeypatch.setattr(backend.TorchStream, "_mark_used", lambda *_: None)
+        # These are torch's own work, which a real graph would record too.
         monkeypatch.setattr(TensorArray, "set", lambda *pair: self.enqueue(partial(copy, *pair)))
+        monkeypatch.setattr(products, "_iterate", partial(self.deferred, products._iterate))
 
     def enqueue(self, work):
-        work() if self.recorded is None else self.recorded.append(work)
+        self.driver.enqueue(self.driver.current, work)
+
+    def deferred(self, function, *arguments):
+        self.enqueue(partial(function, *arguments))
 
     def capture(self, call):
-        self.recorded = recorded = []
+        self.driver.recorded = recorded = []
         try:
             call()
         finally:
-            self.recorded = None
+            self.driver.recorded = None
         return lambda: [work() for work in recorded]
 
     @contextmanager
     def busy(self):
-        self.may_wait = False
+        self.driver.may_wait = False
         with NoReading():
             yield
-        self.may_wait = True
+        self.driver.may_wait = True
 
 
 class OnCuda:

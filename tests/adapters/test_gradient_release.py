@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 from streams import stream  # noqa: F401
-from support import THREE_BYTES, counted, interrupted, own_rule
+from support import THREE_BYTES, counted, interrupted
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -523,11 +523,7 @@ def test_compiled_blocks_release_as_they_go():
     assert_same(run(True), run(False))
 
 
-def test_what_needs_all_gradients(tmp_path):
-    class Stepping(clopt.SGD):
-        def step(self, grads, **options):
-            return super().step(grads, **options)
-
+def test_what_needs_all_gradients():
     for option in (
         {"max_grad_norm": 1},
         {"skip_nonfinite": True},
@@ -538,24 +534,14 @@ def test_what_needs_all_gradients(tmp_path):
     ):
         with pytest.raises(ValueError, match=f"{next(iter(option))}.*gradient_release"):
             make(**option)
-    for kind in (clopt.torch.Prodigy, clopt.torch.adapt(Stepping)):
-        with pytest.raises(ValueError, match=f"{kind.__name__}.*all gradients"):
-            make(kind)
+    with pytest.raises(ValueError, match=r"Prodigy.*all gradients"):
+        make(clopt.torch.Prodigy)
     model, optimizer = make()
     with pytest.raises(ValueError, match="max_grad_norm needs all"):
         optimizer.max_grad_norm = 1
     (scaler := torch.amp.GradScaler("cpu")).scale(model(0)).backward()
     with pytest.raises(ValueError, match="GradScaler needs all"):
         scaler.step(optimizer)
-
-
-def test_a_rule_may_have_had_the_name(tmp_path):
-    own = {"gradient_release": clopt.Hyper(1.0)}
-    kind = clopt.torch.adapt(own_rule(tmp_path, "p -= gradient_release * g;", own))
-    optimizer = kind([p := torch.zeros(1, requires_grad=True)], gradient_release=3.0)
-    p.sum().backward()
-    optimizer.step()
-    assert (p.item(), p.grad.item()) == (-3, 1)
 
 
 def test_a_pass_that_fails_leaves_each_weight_before_or_after_its_step():

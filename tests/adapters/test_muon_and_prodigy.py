@@ -13,7 +13,7 @@ import clopt
 import clopt.tinygrad
 import clopt.torch
 from clopt._tinygrad import drivers
-from clopt.torch import _products
+from clopt.torch._backends import products
 
 # ruff: noqa: F811
 
@@ -58,7 +58,7 @@ def require_near(name, got, wanted):
 def test_on_a_stream_without_waiting_in_a_graph_and_resumed(stream, name):
     kind, options = getattr(clopt.torch, name), OPTIONS[name] | {"capturable": True}
     params, optimizer = start(kind, stream.device, **options)
-    go(params, optimizer, range(3))
+    require_near(name, go(params, optimizer, range(3)), by_the_core(name, 3)[0])
     copies, resumed = start(kind, stream.device, **options)
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     with torch.no_grad():
@@ -88,7 +88,7 @@ def test_torch_follows_the_core(name, offload):
 @needs_torchs
 @pytest.mark.parametrize("in_bfloat16", [False, True])
 def test_muon_takes_over_from_torchs_and_hands_back(in_bfloat16, monkeypatch):
-    monkeypatch.setattr(_products, "_has_bfloat16", lambda _: in_bfloat16)
+    monkeypatch.setattr(products, "_has_bfloat16", lambda _: in_bfloat16)
     options = {"shapes": SHAPES[:-2], "lr": 0.05, "momentum": 0.8}
     wanted = go(*start(torch.optim.Muon, **options), range(6))
     params, optimizer = start(torch.optim.Muon, **options)
@@ -130,7 +130,7 @@ def test_a_frozen_matrix_takes_no_workspace_until_it_thaws():
     params, optimizer = start(clopt.torch.Muon, shapes=[(4, 4)])
     optimizer.add_param_group({"params": [large := torch.zeros(64, 64)]})
     go(params, optimizer, [0])
-    assert len(optimizer._current().core._stepper._updates.workspace.weights) == 1
+    assert len(optimizer._parts.stepper._updates.workspace.weights) == 1
     go([large.requires_grad_()], optimizer, [1])
     assert large.any()
 

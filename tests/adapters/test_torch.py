@@ -136,8 +136,8 @@ class LateLink:
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0}])
 def test_offloading_in_buckets_changes_nothing(monkeypatch, options):
-    monkeypatch.setattr("clopt.torch._offload._Link", LateLink)
-    monkeypatch.setattr("clopt.torch._offload._LEAST_BUCKET", 1)
+    monkeypatch.setattr("clopt.torch._backends.copied._Link", LateLink)
+    monkeypatch.setattr("clopt.torch._backends.copied._LEAST_BUCKET", 1)
 
     def run(offload):
         model = make_model(torch.bfloat16)
@@ -402,16 +402,7 @@ def test_a_forked_child_can_read_the_state():
     assert child.exitcode == 4
 
 
-def test_the_rate_and_the_limit_take_hold_unless_a_subclass_has_those_names():
-    class Noting(clopt.torch.SGD):
-        def __init__(self, params, lr):
-            self.max_grad_norm = "mine"
-            super().__init__(params, lr)
-            self.note(lr)
-
-        def note(self, lr):
-            self.lr = lr
-
+def test_the_rate_and_the_limit_take_hold():
     def step(kind, **settings):
         a, b = params = [torch.zeros(1), torch.zeros(1)]
         optimizer = kind([{"params": [a]}, {"params": [b], "lr": torch.tensor(2.0)}], 1.0)
@@ -424,8 +415,6 @@ def test_the_rate_and_the_limit_take_hold_unless_a_subclass_has_those_names():
     moved, optimizer = step(clopt.torch.SGD, lr=10, max_grad_norm=1)
     assert (moved, optimizer.lr) == (pytest.approx([6, 8], rel=1e-5), 10)
     assert copy.deepcopy(optimizer).max_grad_norm == 1
-    moved, optimizer = step(Noting)
-    assert (moved, optimizer.lr, optimizer.max_grad_norm) == ([3, 8], 1, "mine")
 
 
 def test_hooks_and_the_profiler_see_a_step():

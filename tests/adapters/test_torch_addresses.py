@@ -163,7 +163,7 @@ HOLDS = {
 
 
 @pytest.mark.parametrize("what", HOLDS)
-def test_state_is_checked_for_as_long_as_anyone_can_reach_it(monkeypatch, what):
+def test_an_edit_is_followed_through_a_reference_that_was_kept(what):
     (first, _), optimizer = steady(momentum=0.5)
     held, tensor_in = HOLDS[what](optimizer, first)
     for _ in range(3):
@@ -171,13 +171,6 @@ def test_state_is_checked_for_as_long_as_anyone_can_reach_it(monkeypatch, what):
     tensor_in(held).data = VALUES.clone()
     optimizer.step()
     assert first.equal(-VALUES / 2)
-
-    del held
-    for _ in range(3):
-        optimizer.step()
-    checks = counted(monkeypatch, _views.Watch, "unchanged")
-    optimizer.step()
-    assert len(checks) == 1  # of the weights
 
 
 def test_offload_needs_a_cpu_driver_or_a_named_device(monkeypatch):

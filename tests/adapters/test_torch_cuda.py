@@ -14,7 +14,8 @@ import torch
 from support import FORMATS, ROOT, bits, frozen, interrupted, normal, python
 
 import clopt.torch
-from clopt._devices import cuda_driver, driver
+from clopt._checkpoint import save
+from clopt._devices import cuda, driver
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 sys.path.append(str(ROOT / "docs" / "examples"))
@@ -46,7 +47,9 @@ def test_the_stream_gives_the_bits_of_the_opencl_queue(name, format):
     results = [tensor.cpu().flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors]
     assert results == list(map(bits, arrays))
     assert results[0] != weights[0].tobytes()
-    assert frozen(optimizer._adapter.core.state_dict()) == frozen(core.state_dict())
+    assert frozen(save.entries(optimizer._parts.params, False)) == frozen(
+        core.state_dict()["state"]
+    )
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -278,7 +281,9 @@ def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, wor
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
     contexts, real = [], cl.Context
     monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
-    monkeypatch.setattr("clopt._devices.cuda.card_at", cuda_driver.Card)  # with no modules yet
+    monkeypatch.setattr(
+        "clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__
+    )  # with no modules yet
     monkeypatch.setenv("CLOPT_CACHE_DIR", str(tmp_path))
     gc.disable()
     try:
@@ -305,8 +310,8 @@ def test_what_is_refused(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match=r"grads\[0\] is on cpu"):
         optimizer.step()
     with pytest.raises(torch.OutOfMemoryError, match="state_dtype"):
-        optimizer._adapter._device.zeros(2**37 * 15)
+        optimizer._parts.backend.device.zeros(2**37 * 15)
     monkeypatch.setattr(driver, "devices", dict)
-    monkeypatch.setattr("clopt._devices.cuda.card_at", cuda_driver.Card)
+    monkeypatch.setattr("clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__)
     with pytest.raises(ValueError, match=r"OpenCL compiler.*offload=True"):
         clopt.torch.SGD(params)

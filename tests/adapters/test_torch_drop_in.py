@@ -295,15 +295,14 @@ def test_clipping_can_refuse_a_norm_that_is_not_finite():
         clopt.torch.clip_grad_norm_(p, 1, error_if_nonfinite=True, foreach=True)
 
 
-def test_a_later_built_in_name_gives_way_to_a_users_own():
+def test_a_name_that_may_mean_two_optimizers_is_refused():
     program = """
 import clopt.torch
-assert clopt.torch.ADOPT is clopt.torch.adapt(clopt.ADOPT)
-class ADOPT(clopt.Adam): pass
 class Lion(clopt.Adam): pass
-print(clopt.torch.ADOPT is clopt.torch.adapt(ADOPT), clopt.torch.Lion is clopt.torch.adapt(Lion))
+assert clopt.torch.adapt(Lion) is not clopt.torch.adapt(clopt.Lion)
+clopt.torch.Lion
 """
-    assert python("-c", program).stdout.split() == ["True", "False"]
+    assert "clopt.torch.Lion may mean" in python("-c", program, check=False).stderr
 
 
 def test_caution_can_be_given_edited_and_loaded():

@@ -183,27 +183,11 @@ def test_a_shape_that_the_state_cannot_follow_is_refused_until_the_state_is_fitt
         optimizer.step()
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_a_subclasss_own_step_is_called(monkeypatch, offload):
-    monkeypatch.setattr("clopt.torch._offload._LEAST_BUCKET", 1)
-
-    class Clamped(clopt.SGD):
-        def step(self, grads, **options):
-            result = super().step([2 * grad for grad in grads], **options)
-            for weight in self.param_groups[0]["params"]:
-                np.maximum(weight, 0.5, out=weight)
-            return result
-
-    params, optimizer = make(clopt.torch.adapt(Clamped), offload=offload)
-    go(optimizer)
-    assert [p.flatten().tolist() for p in params] == [pytest.approx([0.8, 0.6, 0.5, 0.5])] * 2
-
-
 def test_offload_plans_every_bucket_before_a_weight_moves(monkeypatch):
     def no_memory(*_, **__):
         raise cl.MemoryError(cl._cl._ErrorRecord("clCreateBuffer", -4, ""))
 
-    monkeypatch.setattr("clopt.torch._offload._LEAST_BUCKET", 1)
+    monkeypatch.setattr("clopt.torch._backends.copied._LEAST_BUCKET", 1)
     real, failures = cl.Buffer, 0
     while True:  # Fail the first allocation of a step, then the second, and so on.
         monkeypatch.setattr(cl, "Buffer", real)

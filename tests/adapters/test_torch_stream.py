@@ -4,7 +4,6 @@ import copy
 import json
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
 from streams import stream  # noqa: F401
@@ -317,20 +316,3 @@ def test_a_weight_that_thaws_and_a_group_that_is_added(stream):
         optimizer.add_param_group({"params": params[3:], "lr": 0.5})
         results.append(go(params, optimizer, [1, 3])[0])
     torch.testing.assert_close(*results)
-
-
-def test_a_subclass_gets_arrays_that_clopts_functions_take(stream):
-    class Clamped(clopt.SGD):
-        def step(self, grads, **options):
-            doubled = [np.float32(2) * grad for grad in grads]
-            clopt.clip_grad_value(doubled, 3)
-            clopt.accumulate(totals := clopt.zeros_like(doubled), doubled)
-            seen.append((float(clopt.grad_norm(totals[2])), totals[2].get(), self.ema()[2].get()))
-            result = super().step(totals, **options)
-            self.param_groups[0]["params"][3][:1].fill(7)
-            return result
-
-    seen, scaler = [], clopt.LossScaler(1)
-    params, optimizer = make(stream, clopt.torch.adapt(Clamped), lr=1, ema_decay=0.5, scaler=scaler)
-    step_with(params, optimizer, [torch.full_like(p, 2) for p in params])
-    assert (seen, params[3][:2].tolist(), scaler.array.get()) == ([(3, 3, 1)], [7, -2], 1)

@@ -91,8 +91,8 @@ def test_the_order_of_preference():
     cpus = [fake(POCL), fake(POCL, version="PoCL 3.0-rc2"), fake(INTEL_CPU), fake("rusticl")]
     layered = [fake("OpenCLOn12", "GPU", memory=64), fake("OpenCLOn12")]
     backwards = (gpus + cpus + layered)[::-1]
-    assert sorted(backwards, key=choice._merit, reverse=True) == gpus + cpus + layered
-    assert sorted(backwards, key=choice._merit_for_host, reverse=True)[:7] == cpus + gpus
+    assert sorted(backwards, key=choice._rank, reverse=True) == gpus + cpus + layered
+    assert sorted(backwards, key=choice._rank_for_host, reverse=True)[:7] == cpus + gpus
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """What every optimizer has beside its rule: groups, rates, counts, averages and its source."""
 
+import re
+
 import numpy as np
 import pytest
-from support import bits, device, host, joined, normal
+from support import bits, counted, device, host, joined, normal
 
 import clopt
+from clopt._devices import compiler
 
 
 def test_missing_gradients_leave_a_tensor_and_its_count_alone():
@@ -98,15 +101,15 @@ def test_the_average_starts_from_the_weights_and_follows_them(place):
         clopt.AdamW(params).ema()
 
 
-def test_source_is_what_runs():
+def test_source_is_what_runs(monkeypatch):
     optimizer = clopt.AdamW([device([1])], amsgrad=True, max_grad_norm=1)
+    compiled = counted(monkeypatch, compiler, "program")
+    shown = optimizer.source()
+    assert not compiled
     optimizer.step([device([1])])
-    info = clopt.cache_info()
-    source = optimizer.source()
-    for text in ("void norm(", "void advance(", "void update(", "max_exp_avg_sq"):
-        assert text in source
+    assert re.split(r"\n// =+\n\n", shown) == [source.text for _, source, *_ in compiled]
+    assert "max_exp_avg_sq" in shown
     assert "max_exp_avg_sq" not in clopt.AdamW([device([1])]).source()
-    assert clopt.cache_info() == info
 
 
 def test_names_never_reach_the_source():

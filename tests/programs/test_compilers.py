@@ -11,13 +11,12 @@ import table
 from support import FORMATS, THREE_BYTES, device, normal, run
 
 import clopt
-from clopt._devices import ptx
+from clopt._devices import cuda
 from clopt._devices.profile import CPU, VENDORS
 from clopt._dtypes import BFLOAT16, FLOAT32
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
 from clopt._losses.chain import chain
-from clopt._lru import LRU
 from clopt._ops import norm, products
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
@@ -76,7 +75,7 @@ def programs(impose, monkeypatch, tmp_path):
             found[source.text] = kernel, source
 
         monkeypatch.setattr(plan.Plan, "_add_launches", record)
-        monkeypatch.setattr(cache, "_shared", LRU(1))
+        monkeypatch.setattr(cache, "_shared", cache._shared.__wrapped__)
         launch_everything()
         lines = [line for _, source in found.values() for line in source._lines if line.origin]
         unused = set(KERNELS.rglob("*.j2")) - {Path(line.origin[0]) for line in lines}
@@ -119,10 +118,10 @@ def test_what_cuda_launches_takes_its_group_from_cudas_register(impose, tmp_path
     (tmp_path / "update.cl").write_text(source.text)
     run(CLANG, "-cl-std=CL1.2", "-target", "nvptx64-nvidia-nvcl", "-S", "update.cl", cwd=tmp_path)
     made = (tmp_path / "update.s").read_bytes()
-    assert (b"%ctaid.x" in made, b"get_group_id" in made, ptx.checked(made)) == (True, False, made)
+    assert (b"%ctaid.x" in made, b"get_group_id" in made, cuda.checked(made)) == (True, False, made)
     for other in (made.replace(b"%ctaid.x", b"%envreg0"), b"\x7fELF"):
         with pytest.raises(clopt.DeviceError, match=r"PTX.*offload=True"):
-            ptx.checked(other)
+            cuda.checked(other)
 
 
 @pytest.mark.skipif(not CLANG, reason="needs clang")

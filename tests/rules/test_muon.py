@@ -130,9 +130,9 @@ def test_batches_and_launches_are_bounded_and_change_no_bit(shape, monkeypatch):
         return list(map(bits, params)), room, len(plan.commands)
 
     whole, _, few = step()
-    monkeypatch.setattr(products, "_MOST_A_LAUNCH", 2**20)
+    monkeypatch.setattr(products, "_MAX_PER_LAUNCH", 2**20)
     cut, _, many = step()
-    monkeypatch.setattr(orthogonalize, "_MOST_A_BATCH", 5000)
+    monkeypatch.setattr(orthogonalize, "_MAX_PER_BATCH", 5000)
     batched, room, _ = step()
     assert whole == cut == batched
     assert few < 30 < many and room == (304 * 200, 200 * 200)
@@ -237,7 +237,7 @@ p -= lr * g;
 
 def test_a_users_variant_goes_on_after_the_iteration(impose, tmp_path, monkeypatch):
     impose(tensor_cores=False)
-    monkeypatch.setattr(orthogonalize, "_MOST_A_BATCH", 1000)
+    monkeypatch.setattr(orthogonalize, "_MAX_PER_BATCH", 1000)
     states = {"m": State(moment=1), "v": State(moment=2)}
     kind = own_rule(tmp_path, ADAMUON, states=states, hyperparameters={"rounds": Hyper(3)})
     shapes = [(20, 31), (31, 20), (20, 31), (5,)]
@@ -268,7 +268,7 @@ def test_a_users_variant_goes_on_after_the_iteration(impose, tmp_path, monkeypat
         "// orthogonalize(g)\np -= 2 * g;",
     ],
 )
-def test_the_new_words_give_way_to_a_rules_own_rule(tmp_path, template):
+def test_the_new_words_stop_if_shared_to_a_rules_own_rule(tmp_path, template):
     own_rule(tmp_path, template)([p := np.zeros(2, "f")]).step([np.ones(2, "f")])
     assert p.tolist() == [-2, -2]
 

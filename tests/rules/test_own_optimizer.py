@@ -130,23 +130,24 @@ def moved_by(kind):
 
 
 def test_a_rules_names_are_its_own(declare):
-    numbers = {"log_scale": Hyper(3), "scale": Hyper(1)}
-    assert moved_by(declare("p -= log_scale;", **numbers)) == 3
-    assert moved_by(declare("p -= log_scale;", **dict(reversed(numbers.items())))) == 3
-    assert moved_by(declare("p -= log_lr;", {"log_lr": State(initial=5)})) == 5
     assert moved_by(declare("p -= {{ 2 if half else 1 }};", half=Hyper(1))) == 2
     summing = "int n = 3;\n{% per tensor %}\nscalar s = sum(g * n);\n{% per element %}\np -= s;"
     assert moved_by(declare(summing)) == 6
 
 
-@pytest.mark.parametrize("name", ["fused", "differentiable", "process_group"])
-def test_a_hyperparameter_comes_before_an_adapters_keyword(declare, name):
-    kind = clopt.torch.adapt(declare(f"p -= {name};", **{name: Hyper(1)}))
-    saved = kind([torch.zeros(1)], **{name: 7}).state_dict()
-    (optimizer := kind([p := torch.zeros(1)])).load_state_dict(saved)
-    p.grad = torch.ones(1)
-    optimizer.step()
-    assert p == -7
+def test_a_name_that_clopt_derives_is_refused(declare):
+    with pytest.raises(TypeError, match="derives a number named 'log_scale'; rename"):
+        declare("p -= log_scale;", log_scale=Hyper(3), scale=Hyper(1))
+    with pytest.raises(TypeError, match=r"'log_lr'.*rename"):
+        declare("p -= log_lr;", {"log_lr": State(initial=5)})
+
+
+@pytest.mark.parametrize("name", ["fused", "offload", "process_group", "gradient_release"])
+def test_an_adapters_keyword_is_refused_as_a_hyperparameter(declare, name):
+    kind = declare(f"p -= {name};", **{name: Hyper(7)})
+    assert moved_by(kind) == 7
+    with pytest.raises(TypeError, match=f"has '{name}' already; rename"):
+        clopt.torch.adapt(kind)
 
 
 def test_a_new_optimizer_has_the_edited_rule(declare):

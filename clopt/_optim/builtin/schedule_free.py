@@ -1,6 +1,5 @@
 """The one rule whose weights take two forms."""
 
-from clopt._devices.driver import guard
 from clopt._optim.optimizer import Optimizer
 from clopt._rules.declare import Hyper, State
 
@@ -36,12 +35,8 @@ class ScheduleFreeAdamW(Optimizer):
 
     def train(self) -> None:
         """Convert the weights in place to the point at which gradients are taken."""
-        self._set_training(True, "rules/schedule_free_train.cl.j2")
+        self._change_mode(True, "rules/schedule_free_train.cl.j2")
 
     def eval(self) -> None:
         """Convert the weights in place to their average. A step raises until `train()`."""
-        self._set_training(False, "rules/schedule_free_eval.cl.j2")
-
-    def _set_training(self, training: bool, template: str) -> None:
-        with guard, self._lock:
-            self._stepper.change_mode(training, template)
+        self._change_mode(False, "rules/schedule_free_eval.cl.j2")

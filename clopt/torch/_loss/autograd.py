@@ -1,6 +1,6 @@
 """A loss as a node of autograd's graph, and as operators in torch.compile's.
 
-An `early` gradient is made with the loss, from the same reading of the logits, and is later
+An `early` gradient is computed with the loss, in the same pass over the logits, and is later
 multiplied by the upstream one. A late one reads them again, and has the upstream one in it.
 """
 
@@ -50,12 +50,12 @@ def _refuse_second_derivative() -> None:
 
 
 def _is_recorded() -> bool:
-    """A tracer sees operators, and would miss a kernel that was launched beside them."""
+    """Whether a tracer is running. It sees only operators, and would miss a direct launch."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _has_saved_tensor_hooks() -> bool:
-    """With those, as in checkpointing, a node that saved the logits would not notice a change."""
+    """Under such hooks, as in checkpointing, autograd cannot see that logits were overwritten."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
             return False
@@ -150,12 +150,12 @@ def _can_be_written(logits: Tensor, *others: Tensor | None) -> bool:
     return not (shared or views.layout(logits).repeats or logits.is_neg())
 
 
-# Where torch.compile gives up on a caller, it would still try what that calls.
+# Even when torch.compile gives up on a caller, it tries to trace the functions that it calls.
 _untraced: Callable[..., list[Tensor]] = torch._disable_dynamo(_evaluate)  # type: ignore[attr-defined]
 _multiply: Callable[..., None] = torch._disable_dynamo(kernels.multiply)  # type: ignore[attr-defined]
 
 # torch.compile then leaves them out of its CUDA graphs.
-_TAGS: Any = {"tags": [torch.Tag.cudagraph_unsafe]} if torch.__version__ >= "2.8" else {}
+_TAGS = [torch.Tag.cudagraph_unsafe]
 _SCHEMA = (
     "(Tensor[] inputs, Tensor target, Tensor? weight, Tensor? upstream, bool[] wanted, "
     "ScalarType dtype, str reduction, int ignore_index, float label_smoothing, float z_loss, "
@@ -164,7 +164,7 @@ _SCHEMA = (
 _CHAIN_SCHEMA = "(Tensor[] grads, Tensor upstream) -> Tensor[]"
 
 
-@torch.library.custom_op("clopt::cross_entropy", mutates_args=(), schema=_SCHEMA, **_TAGS)
+@torch.library.custom_op("clopt::cross_entropy", mutates_args=(), schema=_SCHEMA, tags=_TAGS)
 def _operator(*arguments: Any) -> list[Tensor]:
     inputs, target, weight, upstream, wanted, *settings = arguments
     return _evaluate(inputs, target, weight, upstream, wanted, Settings(*settings))
@@ -179,7 +179,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return [settings.empty_loss(x), *(g for g, wants in zip(grads, wanted, strict=True) if wants)]
 
 
-@torch.library.custom_op("clopt::chain", mutates_args=(), schema=_CHAIN_SCHEMA, **_TAGS)
+@torch.library.custom_op("clopt::chain", mutates_args=(), schema=_CHAIN_SCHEMA, tags=_TAGS)
 def _multiplied(grads: list[Tensor], upstream: Tensor) -> list[Tensor]:
     kernels.multiply(copies := [grad.clone() for grad in grads], upstream)
     return copies

@@ -90,7 +90,7 @@ def _causal_loss(
     shift_labels: Tensor | None = None,
     **_: object,
 ) -> Tensor:
-    """Each position predicts the next label."""
+    """Hugging Face's causal loss, in which each position predicts the next label, but fused."""
     if not isinstance(logits, Logits):
         refuse(NOT_PLAIN)
     (x, weight, bias, autocast), softcap = logits.folded()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from clopt._losses.cross_entropy import Options
-from clopt.torch import _reach as reach
+from clopt.torch._backends import table
 from clopt.torch._loss import kernels
 from clopt.torch._loss.kernels import Settings
 from clopt.torch._loss.pages import in_huge_pages
@@ -20,7 +20,7 @@ class Tuning(NamedTuple):
     classes: int  # So do the products, but for a small last one.
 
     def height(self, rows: int, row_bytes: int) -> int:
-        """Of a chunk, so that there are as few as can be, and all about equal."""
+        """The rows in a chunk, so that chunks are as few as possible, and about equal."""
         most = max(self.nbytes // (row_bytes * self.rows), 1) * self.rows
         chunks = max(math.ceil(rows / most), 1)
         return _rounded_up(max(math.ceil(rows / chunks), 1), self.rows)
@@ -34,9 +34,6 @@ HOST = Tuning(2**27, 16, 1)
 # cuBLAS takes six times as long for 50257 classes as for 50256.
 CARD = Tuning(2**29, 128, 64)
 
-# To compare versions takes as long as a launch.
-_ADDMM_TAKES_A_DTYPE = torch.__version__ >= "2.8"
-
 
 def evaluate(
     inputs: Sequence[Tensor],
@@ -48,7 +45,7 @@ def evaluate(
 ) -> list[Tensor]:
     """The loss, and each wanted gradient. `inputs` are rows, the layer's weight, and any bias."""
     options, (x, *parameters) = settings.options(), inputs
-    reach.device_at(x.device, kernels.INSTEAD)  # A refusal should come before the products.
+    table.device_at(x.device, kernels.INSTEAD)  # A refusal should come before the products.
     rows, kept = len(x), _rows_that_count(target, options)
     if kept is not None:
         x, target, upstream = x[kept], target[kept], None if upstream is None else upstream[kept]
@@ -77,8 +74,8 @@ def evaluate(
 
 
 def _rows_that_count(target: Tensor, options: Options) -> Tensor | None:
-    """None for all. On a card that is always the answer, as finding another would mean a wait."""
-    if target.is_floating_point() or not reach.on_host(target.device):
+    """The rows that are not ignored, or None for all. A card takes all, in order not to wait."""
+    if target.is_floating_point() or not table.on_host(target.device):
         return None
     (kept,) = (target.long() != options.ignore_index).nonzero(as_tuple=True)
     return kept if len(kept) < len(target) else None
@@ -96,7 +93,7 @@ class _Layer:
     ) -> None:
         self._parameters, self._rows = parameters, rows
         self._weight, *self._bias = (parameter.to(dtype) for parameter in parameters)
-        tuning = HOST if reach.on_host(self._weight.device) else CARD
+        tuning = HOST if table.on_host(self._weight.device) else CARD
         classes = len(self._weight)
         pitch = _rounded_up(classes, tuning.classes)
         self._height, self._spans = (
@@ -114,7 +111,7 @@ class _Layer:
         ]
 
     def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The first chunk fills it, if there is one."""
+        """New memory, which the first chunk overwrites. With no rows, it is zeros."""
         make = self._weight.new_empty if self._rows else self._weight.new_zeros
         return in_huge_pages(make(shape, dtype=dtype))
 
@@ -161,7 +158,7 @@ class _Layer:
 
 def _adds_to_wider_totals(factor: Tensor) -> bool:
     """Whether torch can add a product of such tensors to float32. bfloat16 needs Ampere."""
-    if not (factor.is_cuda and _ADDMM_TAKES_A_DTYPE):
+    if not factor.is_cuda:
         return False
     return factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
 

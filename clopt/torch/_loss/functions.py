@@ -123,13 +123,13 @@ def _widened(target: Tensor) -> Tensor:
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
-    """None while autocast is off for its device."""
+    """The dtype of autocast on the input's device, or None while that is off."""
     kind = input.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def _product_dtype(inputs: dict[str, Tensor]) -> torch.dtype:
-    """The one in which `torch.nn.functional.linear` would work."""
+    """The dtype in which `torch.nn.functional.linear` would compute."""
     dtypes = {label: tensor.dtype for label, tensor in inputs.items()}
     if (narrow := autocast_dtype(inputs["input"])) is not None:
         dtypes = {label: d if d == torch.float64 else narrow for label, d in dtypes.items()}

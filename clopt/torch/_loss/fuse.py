@@ -31,7 +31,7 @@ def fuse_loss(model: Model) -> Model:
 
 
 def _language_model(model: nn.Module) -> Any:
-    """It may be inside a wrapper, such as peft's, that calls its `forward` without its hooks."""
+    """Find the language model, which may be inside a wrapper such as peft's."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         inner: Any = module
         if hasattr(type(inner), "loss_function") and inner.get_output_embeddings() is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from clopt._losses.call import Reduction
 from clopt._losses.chain import chain
 from clopt._losses.cross_entropy import Options, cross_entropy_on
-from clopt.torch import _reach as reach
+from clopt.torch._backends import table
 
 INSTEAD = "use torch.nn.functional.cross_entropy there"
 
@@ -28,23 +28,23 @@ class Settings(NamedTuple):
         return Options.checked(*self[1:])
 
     def empty_loss(self, rows: Tensor) -> Tensor:
-        """For a tensor that has the logits' rows."""
+        """Memory for the loss. `rows` is any tensor that has a row for each row of the logits."""
         shape = rows.shape[:-1] if self.reduction == "none" else ()
         return rows.new_empty(shape, dtype=torch.promote_types(self.dtype, torch.float32))
 
 
 def cross_entropy(options: Options, logits: Tensor, **others: Tensor | None) -> None:
-    """The others are named as `cross_entropy_on` names them."""
+    """Launch the loss. `others` are the tensors that `cross_entropy_on` takes by keyword."""
     tensors = {
         n: t.resolve_neg() for n, t in ({"logits": logits} | others).items() if t is not None
     }
-    device = reach.device_at(logits.device, INSTEAD)
-    arrays = reach.arrays_of(device, tensors.values())
+    device = table.device_at(logits.device, INSTEAD)
+    arrays = table.arrays_of(device, tensors.values())
     cross_entropy_on(device, options, **dict(zip(tensors, arrays, strict=True)))
 
 
 def multiply(grads: Sequence[Tensor], upstream: Tensor) -> None:
-    device = reach.device_at(upstream.device, INSTEAD)
+    device = table.device_at(upstream.device, INSTEAD)
     upstream = upstream.resolve_neg()
-    factor, *arrays = reach.arrays_of(device, [upstream, *grads])
+    factor, *arrays = table.arrays_of(device, [upstream, *grads])
     chain(device, factor, arrays)

@@ -13,7 +13,7 @@ _MORE = "it does more with its logits than scale and cap them ({})"
 
 
 class UnsupportedUseError(ValueError, AttributeError):
-    """`hasattr` has to get its answer."""
+    """It is an AttributeError too, so that `hasattr` on the stand-in returns False."""
 
 
 def refuse(reason: str) -> NoReturn:

@@ -38,13 +38,13 @@ def try_out(model: Any) -> None:
             own = model.forward(**keywords)[0]
         except Exception:  # It needs more of its body. Each call is checked all the same.
             return
-        ours = fused_call(model, model.forward, _spelt_out, (), keywords)[0]
+        ours = fused_call(model, model.forward, _unfused_loss, (), keywords)[0]
     if not math.isclose(ours, own, rel_tol=1e-3 if weight.element_size() > 2 else 2e-2):
         refuse(f"on eight tokens it is {own:.6g}, and its output layer gives {ours:.6g}")
 
 
 class _Features:
-    """What a body returns, with nothing else in it."""
+    """Stands in for the output of a model's body, and holds only the last hidden state."""
 
     def __init__(self, features: Tensor) -> None:
         self.last_hidden_state = features
@@ -56,7 +56,7 @@ class _Features:
         return None
 
 
-def _spelt_out(
+def _unfused_loss(
     x: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -64,7 +64,7 @@ def _spelt_out(
     softcap: float | None,
     **options: Any,
 ) -> Tensor:
-    """For that comparison only. Our kernels would open a device where the model may not stay."""
+    """The loss in plain torch, for the trial. A kernel would open a device that may go unused."""
     logits = nn.functional.linear(x, weight, linear_bias).float()
     logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
     return nn.functional.cross_entropy(logits, target, **options)

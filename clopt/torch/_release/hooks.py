@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from clopt._devices.driver import guard
 from clopt._errors import warn
-from clopt.torch import _reach
-from clopt.torch._adapter import MOST_BUCKETS
-from clopt.torch._cuda import current_stream
+from clopt._optim.step import MOST_BUCKETS
+from clopt._params.groups import defaults_of
+from clopt.torch._backends import table
+from clopt.torch._backends.host import Host
 from clopt.torch._release import edits, limits
 from clopt.torch._release.stand_in import (
     SECOND_GRADIENT,
@@ -45,7 +45,7 @@ def take_over(params: Sequence[Tensor], keep: "Release | None") -> None:
     An optimizer that has been replaced often lives on, in a scheduler or a traceback.
     """
     for release in set(_active) - {keep}:
-        release.give_way(params)
+        release.stop_if_shared(params)
 
 
 class _Updated(NamedTuple):
@@ -88,7 +88,7 @@ class Release:
         total = sum(param.nbytes for param in trained.values())
         self._bucket_bytes = max(min(total // _FEWEST_BUCKETS, _USUAL_BYTES), total // MOST_BUCKETS)
 
-    def give_way(self, params: Sequence[Tensor]) -> None:
+    def stop_if_shared(self, params: Sequence[Tensor]) -> None:
         self.follow_weights()
         if shared := [param for param in params if id(param) in self._hooks]:
             self._taken = self._label(shared[0])
@@ -132,15 +132,15 @@ class Release:
 
     def _open(self) -> _Step:
         self.follow_weights()
-        with torch.no_grad(), guard, self._optimizer._turn:
-            limits.require_possible(self._optimizer, self._optimizer._current())
+        with self._optimizer._locked():
+            self._optimizer._current()
+            limits.require_possible(self._optimizer)
         self._reads.expired, self._reads, self._step = True, Reads(), _Step()
         return self._step
 
     def _update_bucket(self, step: _Step) -> None:
         step.options, step.ending = step.options if step.updated else self._options(), False
-        with torch.no_grad(), guard, self._optimizer._turn:
-            self._optimizer._current().step_some(params := list(step.bucket.values()))
+        self._optimizer._step_bucket(params := list(step.bucket.values()))
         step.states |= {id(param): self._state_versions(param) for param in params}
 
     def _state_versions(self, param: Tensor) -> object:
@@ -234,7 +234,7 @@ class Release:
         return ReleaseError(message)
 
     def _options(self) -> list[dict[str, Any]]:
-        names = self._optimizer._adapter.option_names
+        names = defaults_of(self._optimizer._kind._declaration)
         return [{n: _held(group.get(n)) for n in names} for group in self._optimizer.param_groups]
 
     def _label(self, param: Tensor) -> str:
@@ -254,7 +254,7 @@ def _remove(hooks: dict[int, tuple[Tensor, Any]]) -> None:
 
 
 def _stream(param: Tensor) -> int:
-    return current_stream(param.device.index) if param.is_cuda else 0
+    return table.IN_PLACE.get(param.device.type, Host).current_stream(param.device)
 
 
 def _is_dropped(param: Tensor) -> bool:
@@ -273,5 +273,5 @@ def _all_dropped(step: _Step, rest: Iterable[Tensor]) -> bool:
 def _held(option: object) -> object:
     """What changes if the option does. To read a number on the device would be to wait."""
     if isinstance(option, Tensor):
-        return option.tolist() if _reach.on_host(option.device) else (id(option), option._version)
+        return option.tolist() if table.on_host(option.device) else (id(option), option._version)
     return tuple(map(_held, option)) if isinstance(option, list | tuple) else option

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from clopt.torch._adapter import TorchAdapter
-
 _NEED_ALL = ("max_grad_norm", "scaler", "skip_nonfinite")
 
 
@@ -15,8 +13,8 @@ def needs_all_gradients(what: str, remedy: str = "leave out one or the other") -
     )
 
 
-def require_possible(optimizer: Any, adapter: TorchAdapter | None) -> None:
-    """Without an adapter, it checks what can be known before there is one."""
+def require_possible(optimizer: Any) -> None:
+    """Raise ValueError if the optimizer's settings or its rule, as far as known yet, forbid it."""
     settings, name = optimizer._settings, type(optimizer).__name__
     for option in filter(settings.get, _NEED_ALL):
         raise needs_all_gradients(option)
@@ -37,7 +35,5 @@ def require_possible(optimizer: Any, adapter: TorchAdapter | None) -> None:
             "gradient_release would use each rank's gradients before they are averaged; leave it "
             "out of distributed training"
         )
-    if adapter and adapter.sums_over_tensors:
+    if optimizer._parts and optimizer._parts.stepper.sums_over_tensors:
         raise needs_all_gradients(name)
-    if adapter and adapter.overrides_step:
-        raise needs_all_gradients(f"{name}, which has a step() of its own,")

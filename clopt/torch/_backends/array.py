@@ -1,6 +1,5 @@
-"""A tensor on a stream, as the core and a subclass's own methods meet it."""
+"""A tensor on a stream, in the form that the core takes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,11 @@ from clopt.torch import _views as views
 
 
 class TensorArray(FrameworkArray):
-    """clopt's functions take it. Its arithmetic is torch's, under pyopencl's names."""
-
-    __array_ufunc__ = None  # NumPy's scalars then leave an operation to it.
+    """`tensor` is the same memory for torch."""
 
     def __init__(self, device: Device, tensor: torch.Tensor) -> None:
         self.tensor, layout = tensor.detach(), views.layout(tensor)
         super().__init__(device, tensor.data_ptr(), layout.shape, layout.strides, layout.dtype)
-        self.ndim, self.nbytes = tensor.ndim, tensor.nbytes
 
     @classmethod
     def over(
@@ -52,24 +48,5 @@ class TensorArray(FrameworkArray):
         else:
             self.tensor.copy_(values.tensor)
 
-    def fill(self, value: float) -> "TensorArray":
-        self.tensor.fill_(value)
-        return self
-
     def copy(self) -> "TensorArray":
         return TensorArray(self.device, self.tensor.clone())
-
-
-def _operator(name: str) -> Callable[..., TensorArray]:
-    def method(self: TensorArray, *others: Any) -> TensorArray:
-        result = getattr(self.tensor, name)(*(getattr(each, "tensor", each) for each in others))
-        return self if result is self.tensor else TensorArray(self.device, result)
-
-    return method
-
-
-_BINARY = [
-    side + name for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")
-]
-for _name in ("neg", "abs", "getitem", *_BINARY):
-    setattr(TensorArray, f"__{_name}__", _operator(f"__{_name}__"))

@@ -1,4 +1,4 @@
-"""Stepping tensors of any torch device, through pinned host memory."""
+"""`offload=True`: stepping tensors of any torch device, through copies in pinned host memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -10,9 +10,10 @@ import torch
 
 from clopt._devices.choice import cpu_queue
 from clopt._devices.opencl import Queue
-from clopt._optim.adapter import Bucket
-from clopt.torch import _views as views
-from clopt.torch._on_host import OnHost
+from clopt._optim.step import Stepper
+from clopt._params.backend import Bucket
+from clopt.torch._backends.host import Host
+from clopt.torch._gradients import Gradients
 
 _BUCKETS = 8
 _LEAST_BUCKET = 2**20  # elements
@@ -48,7 +49,7 @@ class _Link:
                 tensor.copy_(mirror, non_blocking=self._up is not None)
 
     def join(self) -> None:
-        """Have the current stream's later work wait for what was sent."""
+        """Make the current stream's later work wait for the copies back to the device."""
         if self._up is not None:
             self._module.current_stream(self._device).wait_stream(self._up)
 
@@ -58,68 +59,59 @@ def _wait(event: Any) -> None:
         event.synchronize()
 
 
-class Offload(OnHost):
+class Copied(Host):
     """While one bucket is stepped, later ones come down and earlier ones go back up."""
 
-    def __init__(self, optimizer: Any, device: torch.device, *rest: Any) -> None:
-        self._link = _Link(device)
-        self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the mirror, and itself
-        self._grads: dict[int, torch.Tensor] = {}  # mirrors
-        super().__init__(optimizer, device, *rest)
-        self._takes_addresses = False
+    in_place = False
 
-    def _queue(self, given: Queue | None) -> Queue:
-        return given or cpu_queue()
+    def __init__(self, where: torch.device, queue: Queue | None) -> None:
+        super().__init__(where, queue or cpu_queue())
+        self._link = _Link(where)
+        self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # its mirror, and itself
+        self._grad_mirrors: dict[int, torch.Tensor] = {}
 
-    def _arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
-        views.refuse_ties(self._labelled())
+    def weight_arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         for index, weight in weights.items():
             self._weights[index] = _pinned_like(weight, weight.dtype), weight.detach()
-            self._grads.pop(index, None)
-        return super()._arrays({index: self._weights[index][0] for index in weights})
+            self._grad_mirrors.pop(index, None)
+        return super().weight_arrays({index: self._weights[index][0] for index in weights})
 
-    def _gradient_arrays(self, grads: Mapping[int, torch.Tensor]) -> dict[int, Any]:
+    def gradients(self, found: Gradients, stepper: Stepper) -> tuple[Any, object]:
         """Start the copies down. Weights come too, since the user may have changed them."""
-        pairs = {k: (self._mirror(k, g), g) for k, g in grads.items()}
-        # The norm needs every gradient before any update, and so may a subclass's own step.
-        first = self.takes_norm or self.overrides_step
-        arrived = self._link.fetch(pairs.values()) if first else None
+        pairs = {k: (self._mirror_of(k, grad), grad) for k, grad in found.checked().items()}
+        grads_first = stepper.clipping.active  # The norm needs them all before any update.
+        arrived = self._link.fetch(pairs.values()) if grads_first else None
         buckets = []
-        for indices in () if self.overrides_step else self._shared_out(list(pairs)):
+        for indices in self._in_buckets(list(pairs)):
             weights = [self._weights[index] for index in indices]
-            arrival = self._link.fetch(weights + [pairs[index] for index in indices if not first])
+            arrival = self._link.fetch(weights + [pairs[k] for k in indices if not grads_first])
             send = partial(self._link.send, weights)
             buckets.append(Bucket(indices, partial(_wait, arrival), send))
         self.buckets = buckets
         _wait(arrived)
-        return super()._gradient_arrays({k: mirror for k, (mirror, _) in pairs.items()})
+        return self._gradient_arrays({k: pair[0] for k, pair in pairs.items()}, stepper), pairs
 
-    def _shared_out(self, indices: Sequence[int]) -> Iterable[list[int]]:
+    def _in_buckets(self, indices: Sequence[int]) -> Iterable[list[int]]:
         sizes = [self._weights[index][0].numel() for index in indices]
         # A device with memory of its own is sent all the weights at each run, so it gets one.
-        direct = self._device.profile.uses_host_memory
-        size = max(sum(sizes) / _BUCKETS, _LEAST_BUCKET) if direct else sum(sizes) + 1
+        size = max(sum(sizes) / _BUCKETS, _LEAST_BUCKET) if self._shares_memory else sum(sizes) + 1
         buckets: dict[int, list[int]] = {}
         for index, before in zip(indices, accumulate(sizes, initial=0), strict=False):
             buckets.setdefault(int(before // size), []).append(index)
         return buckets.values()
 
-    def _mirror(self, index: int, grad: torch.Tensor) -> torch.Tensor:
-        if index not in self._grads or self._grads[index].dtype != grad.dtype:
-            self._grads[index] = _pinned_like(self._weights[index][1], grad.dtype)
-        return self._grads[index]
+    def _mirror_of(self, index: int, grad: torch.Tensor) -> torch.Tensor:
+        if index not in self._grad_mirrors or self._grad_mirrors[index].dtype != grad.dtype:
+            self._grad_mirrors[index] = _pinned_like(self._weights[index][1], grad.dtype)
+        return self._grad_mirrors[index]
 
-    def call(self, name: str, *arguments: Any, **options: Any) -> Any:
-        weights = [self._weights[index] for index in self._trained]
+    def fetch_weights(self) -> None:
+        weights = list(self._weights.values())
         _wait(self._link.fetch(weights))
-        send = partial(self._link.send, weights)
-        self.buckets = [Bucket(list(self._trained), lambda: None, send)]
-        try:
-            return super().call(name, *arguments, **options)
-        finally:
-            send()
-            self._link.join()
+        self.buckets = [
+            Bucket(list(self._weights), lambda: None, partial(self._link.send, weights))
+        ]
 
-    def weights_changed(self, which: Sequence[object], result: Any) -> None:
+    def reclaim(self) -> None:
+        super().reclaim()
         self._link.join()
-        super().weights_changed(which, result)

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 from tinygrad import Tensor
 
+from clopt._checkpoint import load, matching
+from clopt._checkpoint.matching import Checkpoint
 from clopt._devices.borrowed import copy_buffer
-from clopt._devices.device import Buffer, Device
-from clopt._devices.opencl import Queue, clear
+from clopt._devices.device import Buffer
+from clopt._devices.opencl import Queue, clear, device_of
 from clopt._dtypes import UINT8, DType
 from clopt._errors import CheckpointError
-from clopt._optim.adapter import Adapter, Checkpoint, StateArray
+from clopt._params.backend import Backend
+from clopt._params.param import StateArray
+from clopt._params.params import Params
 from clopt._tinygrad import internals
 
 _PROGRESS_BYTES = 256
@@ -24,13 +28,15 @@ class _Arena(NamedTuple):
     cast_from: DType | None
 
 
-class TinygradAdapter(Adapter):
-    def __init__(self, queue: Queue, device: str) -> None:
-        self._queue, self._device = queue, device
+class TinygradBackend(Backend):
+    def __init__(self, queue: Queue, name: str) -> None:
+        """`name` is that of tinygrad's device, such as "CL"."""
+        super().__init__(device_of(queue))
+        self._queue, self._device = queue, name
         self._arenas: list[_Arena] = []
         self._progress: tuple[Any, Tensor] | None = None
 
-    def allocate(self, device: Device, like: StateArray, nbytes: int) -> Buffer:
+    def allocate(self, like: StateArray, nbytes: int) -> Buffer:
         # tinygrad loads only what has the same shape, and a checkpoint may have a byte a code.
         dtype = UINT8 if like.cast_from is None else like.dtype
         tensor = Tensor.empty(nbytes // dtype.itemsize, dtype=dtype.name, device=self._device)
@@ -38,24 +44,25 @@ class TinygradAdapter(Adapter):
         self._arenas.append(_Arena(tensor, Tensor(tensor.uop).is_param_(False), like.cast_from))
         return buffer
 
-    def state_tensors(self) -> dict[str, Any]:
-        self.require_whole()
-        header = json.loads(self.header())
+    def state_tensors(self, params: Params) -> dict[str, Any]:
+        params.require_whole()
+        header = params.progress.header()
         # It is loaded into a tensor of the same size, so that cannot depend on any value.
-        size = _PROGRESS_BYTES + sum(len(name) + 40 for name in self.shared_states)
+        size = _PROGRESS_BYTES + sum(len(name) + 40 for name in params.declaration.shared_states)
         kept = {key: header[key] for key in _PROGRESS_KEYS if key in header}
         text = json.dumps(kept | {"arenas": len(self._arenas)}).ljust(size)
         progress = Tensor(text.encode(), device=self._device).realize().is_param_(False)
         self._progress = progress.uop, progress
         return {"state": [arena.shown for arena in self._arenas], "progress": progress}
 
-    def follow_state(self) -> None:
+    def follow_state(self, params: Params) -> None:
         """Take in whatever tinygrad has loaded into those tensors."""
         loaded = [arena for arena in self._arenas if arena.shown.uop is not arena.own.uop]
         progress = None
         if self._progress and self._progress[1].uop is not self._progress[0]:
             internals.give_buffers([self._progress[1]], self._device)
-            progress = self.progress_in(text := self._array(self._progress[1]).get().tobytes())
+            text = self._array(self._progress[1]).get().tobytes()
+            progress = matching.progress_in(params, text)
             if json.loads(text).get("arenas", 0) > len(self._arenas):  # tinygrad drops the rest.
                 self._progress = None
                 for arena in loaded:
@@ -74,7 +81,7 @@ class TinygradAdapter(Adapter):
         for own, shown, _ in loaded:
             copy = partial(copy_buffer, self._queue, self._array(own), self._array(shown))
             actions += [copy, partial(shown.replace, own)]
-        self.load(Checkpoint({}, progress), actions)
+        load.load(params, Checkpoint({}, progress), extra_actions=actions)
 
     def _array(self, tensor: Tensor) -> Any:
         return internals.array_of(self._queue, internals.handle_of(tensor), tensor.nbytes(), UINT8)

@@ -10,7 +10,8 @@ from clopt._devices.device import Buffer, Device, Outcome
 from clopt._devices.opencl import OpenCLDevice
 from clopt._devices.profile import Profile
 from clopt._dtypes import BFLOAT16, FLOAT32, DType
-from clopt._optim.adapter import Buffers, Plan, Products, Stack
+from clopt._launch.plan import Plan
+from clopt._ops.products import Buffers, Products, Stack
 from clopt.torch import _views as views
 
 
@@ -64,7 +65,7 @@ def _iterate(
     polynomial: torch.Tensor,
     coefficients: Sequence[float],
 ) -> None:
-    """It leaves the source alone, and so is safe to repeat. Autocast ignores calls with `out`."""
+    """One iteration. It only reads `source`, so is safe to repeat. `out` keeps autocast off."""
     a, b, c = coefficients
     with torch.inference_mode():  # The tensors may have been made in it.
         torch.bmm(source.mT, source, out=gram)
@@ -77,5 +78,4 @@ def _has_bfloat16(device: torch.device) -> bool:
     """Whether its products are fast. Without instructions for them, float32 is far faster."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    has = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
-    return bool(torch.backends.mkldnn.is_available() and has())
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())

@@ -1,0 +1,216 @@
+"""Keeping the core's weights and state the same as those that torch shows, in both directions.
+
+The `follow_` methods pass a user's edits to the core. The core calls the methods of `Owner` when it
+has changed something, and those show the change to torch.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from clopt._change import Action
+from clopt._checkpoint import load, matching
+from clopt._checkpoint.matching import Checkpoint
+from clopt._devices.driver import guard
+from clopt._optim import template
+from clopt._optim.step import Stepper
+from clopt._params.backend import Owner
+from clopt._params.groups import warn_of_unused_bits
+from clopt._params.param import Param
+from clopt._rules.tensor_rule import TensorRule
+from clopt.torch import _sharding as sharding
+from clopt.torch._backends.base import TorchBackend
+from clopt.torch._header import HEADER, VisibleHeader
+from clopt.torch._options import Options
+from clopt.torch._state import State, VisibleState
+from clopt.torch._weights import Weights, trained_among
+
+
+class Parts(Owner):
+    """What a torch optimizer has for one device. If its weights go to another, it gets new parts.
+
+    Call everything with autograd off, and under the optimizer's lock.
+    """
+
+    def __init__(self, optimizer: Any, backend: TorchBackend, trained: Sequence[int]) -> None:
+        # In a cycle, the state would outlive the optimizer until the next collection.
+        self._optimizer: Any = weakref.proxy(optimizer)
+        kind, groups, settings = optimizer._kind, optimizer.param_groups, optimizer._settings
+        declaration = template.fresh_declaration(kind, kind._declaration)
+        self.backend, self.weights = backend, Weights(backend)
+        self.options = Options(declaration, settings)
+        self.captured: set[int] = set()  # the weights that a CUDA graph may step at any time
+        new, accept = self.weights.new_groups(groups, [*map(self.options.checked, groups)], trained)
+        self.stepper = Stepper(declaration, backend, weakref.proxy(self), new, settings)
+        accept()
+        self.params = self.stepper.params
+        self.state = VisibleState(self.params, self.weights.tensors, backend.arenas)
+        self.header = VisibleHeader(self.params)
+        self.stepper.arrays_are_fixed = True
+        self.stepper.set_releases(settings["gradient_release"])
+        self.find_ranks()
+        self.weights.watch()
+        # A rank's share, or a model with frozen weights, may lack the weights that others have.
+        shared_out = optimizer._zero_group is not None or settings["process_group"]
+        if not shared_out and 0 < len(trained) == len(self.weights.tensors):
+            warn_of_unused_bits(
+                self.params.groups, (t.element_size() for t in self.weights.tensors)
+            )
+        if backend.runs_ahead:  # Compiling needs room on the card, which activations may soon take.
+            self.stepper.compile()
+
+    @property
+    def entries(self) -> State:
+        """`optimizer.state`, without the wait that reading the attribute may bring."""
+        state: State = self._optimizer.__dict__["state"]
+        return state
+
+    def follow_weights(self) -> bool:
+        """Returns False if the weights have changed so much that new parts are needed."""
+        groups, weights = self._optimizer.param_groups, self.weights
+        if not weights.are_first_in(groups):
+            return False
+        if len(groups) == len(self.params.groups) and weights.unchanged(self.entries):
+            return True
+        changed = weights.changed()
+        if changed and not self.state.replaced(self.entries).keys().isdisjoint(changed):
+            return False  # Someone has fitted the state to the new weight, or will be told to.
+        if not self.update_weights(changed + weights.thawed(self.entries)):
+            return False
+        if not all(map(self.add_group, groups[len(self.params.groups) :])):
+            return False
+        weights.watch()
+        return True
+
+    def update_weights(self, indices: Sequence[int]) -> bool:
+        """Returns False, and does nothing, if one of them is on another device."""
+        tensors = [self.weights.tensors[index] for index in indices]
+        if not self.weights.are_here(tensors):
+            return False
+        if indices:
+            self.find_ranks(tensors)
+            self.weights.update(self.params, indices)
+        return True
+
+    def add_group(self, group: dict[str, Any]) -> bool:
+        """Returns False, and does nothing, if one of its weights is on another device."""
+        trained = trained_among(group["params"], self.entries)
+        if not self.weights.are_here(tensors := [group["params"][k] for k in trained]):
+            return False
+        new, accept = self.weights.new_groups([group], [self.options.checked(group)], trained)
+        self.find_ranks(tensors)
+        self.params.add(new, [accept])
+        return True
+
+    def find_ranks(self, joining: Iterable[torch.Tensor] = (), needed: bool = False) -> None:
+        """Work out over which ranks a sum over all tensors must be added up."""
+        if needed or self.stepper.sums_over_tensors:
+            trained = [*(self.weights.tensors[index] for index in self.weights.trained), *joining]
+            zero, given = self._optimizer._zero_group, self._optimizer._settings["process_group"]
+            self.params.sum_across = sharding.sum_across(trained, zero, given)
+
+    def follow_options(self, leave_rates: bool = False) -> None:
+        """With `leave_rates`, a rate in a tensor on the device stays there for kernels to read."""
+        options, rates = [], {}
+        for k, group in enumerate(self._optimizer.param_groups):
+            known, in_tensor = (
+                self.params.groups[k].options["lr"],
+                isinstance(group["lr"], torch.Tensor),
+            )
+            if (
+                leave_rates
+                and in_tensor
+                and not callable(known)
+                and (rate := self.backend.rate_array(group["lr"]))
+            ):
+                rates[k], group = rate, group | {"lr": known}
+            options.append(self.options.of(group))
+        self.stepper.rates = rates
+        self.params.set_options(options)
+
+    def follow_state(self, inherits: bool = False) -> None:
+        """Take in the entries that someone has replaced. If one does not fit, none is taken.
+
+        With `inherits`, the header is taken in too, as earlier parts left it.
+        """
+        groups = self._optimizer.param_groups
+        self.header.follow_numbers(groups, bool(self.captured))
+        if replaced := self.state.replaced(self.entries):
+            self.show_all()
+        header, progress = groups[0].get(HEADER), None
+        is_load = inherits or self._is_load(replaced)
+        if is_load and isinstance(header, str) and (replaced or self.header.was_edited(groups)):
+            progress = matching.progress_in(self.params, header)
+        if replaced or progress:
+            self.load(Checkpoint(replaced, progress))
+        elif self.header.shown is None:
+            self._show_header()
+        else:
+            groups[0][HEADER] = self.header.shown
+
+    def _is_load(self, replaced: Mapping[int, Any]) -> bool:
+        """Whether all entries were replaced, as ZeRO loads. Only then does a new header count."""
+        if not self.weights.tensors:
+            return True
+        return any(replaced.values()) and self.state.shown <= replaced.keys()
+
+    def load(
+        self, saved: Checkpoint, options: Sequence[Any] = (), extra_actions: Iterable[Action] = ()
+    ) -> None:
+        # Someone may hold the old tensors. A graph, though, is meant to step the new values.
+        reallocate = self.state.shown - self.captured
+        load.load(self.params, saved, options, [*extra_actions, self._show_header], reallocate)
+        if self.captured:
+            self.state.update_counts()
+
+    def show_all(self) -> None:
+        """Show what steps have left out, in order not to wait for the device."""
+        groups = self._optimizer.param_groups
+        self.header.follow_numbers(groups, bool(self.captured))
+        if (self.header.is_behind or self.captured) and not self.backend.device.capturing():
+            with torch.no_grad(), guard:
+                if unshown := self.captured - self.state.shown:
+                    replaced = self.state.replaced(self.entries)
+                    self.state.show(self.entries, sorted(unshown - replaced.keys()))
+                if not self.header.was_edited(groups):
+                    self._show_header()
+                self.state.update_counts()
+
+    def settled_header(self) -> str:
+        """The header that goes with `optimizer.state` as it stands, taken in or not."""
+        self.show_all()
+        groups = self._optimizer.param_groups
+        if self.header.was_edited(groups) and not (
+            isinstance(groups[0].get(HEADER), str)
+            and self._is_load(self.state.replaced(self.entries))
+        ):
+            self._show_header()
+        return str(groups[0][HEADER])
+
+    def _show_header(self) -> None:
+        self.header.show(self._optimizer.param_groups, bool(self.captured))
+
+    def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
+        self.weights.require_shardable(param, as_matrix, self._optimizer._kind.__name__)
+
+    def weights_changed(self, which: Sequence[object], result: Any) -> None:
+        optimizer, changed = self._optimizer, self.weights.touch(which)
+        if result is not None:
+            optimizer.last_step = result
+            if release := optimizer._release:
+                tensors, labels = self.weights.tensors, self.weights.gradients.labels
+                updated = ((k, tensors[k], labels[k]) for k in changed)
+                release.note_update(updated, self.stepper.gradient_norms)
+            if self.backend.device.capturing():
+                self.captured.update(changed)
+            else:
+                self.state.show_step(self.entries, changed, result)
+        if self.backend.runs_ahead and result is not None:
+            self.header.show_without_waiting(optimizer.param_groups, bool(self.captured))
+        else:
+            self.header.show(optimizer.param_groups, bool(self.captured))
+
+    def state_changed(self, indices: Sequence[int]) -> None:
+        self.state.show_change(self.entries, indices)

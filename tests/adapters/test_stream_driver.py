@@ -1,0 +1,91 @@
+"""What a stream asks of a vendor's driver, seen by the stand-in for one."""
+
+import ctypes
+
+import pytest
+import torch
+from streams import OnTheCpu
+
+import clopt
+import clopt.torch
+from clopt._devices import card, cuda
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    return OnTheCpu(monkeypatch, "cpu-shape").driver
+
+
+def stepping(count=1):
+    weights = [torch.zeros(1, requires_grad=True) for _ in range(count)]
+    for weight in weights:
+        weight.grad = torch.ones(1)
+    return weights, clopt.torch.SGD(weights, lr=1)
+
+
+def test_a_new_stream_waits_for_the_last_step(driver):
+    (weight,), optimizer = stepping()
+    for driver.current in (7, 7, 8, 8, 7):
+        optimizer.step()
+    assert driver.log == [(8, "follows", 7), (7, "follows", 8)]
+    assert weight.item() == -5
+
+
+def test_contexts_and_events_do_not_pile_up(driver):
+    _, optimizer = stepping()
+    for _ in range(50):
+        optimizer.step()
+    assert driver.contexts == 0
+    assert len(driver.events) < 5
+
+
+def test_a_failed_launch_is_reported_from_then_on(driver):
+    _, optimizer = stepping()
+    optimizer.step()
+    driver.failing.add("launch")
+    for _ in range(2):
+        with pytest.raises(clopt.DeviceError, match=r"launch failed.*ILLEGAL_ADDRESS.*checkpoint"):
+            optimizer.step()
+        driver.failing.clear()
+    assert driver.contexts == 0
+
+
+def test_a_failed_call_is_named(driver):
+    driver.failing.add("fill")
+    with pytest.raises(clopt.DeviceError, match="fill failed on a stand-in: ILLEGAL_ADDRESS"):
+        stepping()
+    assert driver.contexts == 0
+
+
+def test_a_kernel_that_does_not_load_points_to_offload(driver):
+    driver.failing.add("load_module")
+    with pytest.raises(ValueError, match=r"params\[0\].*did not load a kernel.*offload=True"):
+        stepping()
+
+
+def test_addresses_that_take_several_uploads(driver, monkeypatch):
+    monkeypatch.setattr("clopt._devices.stream._MAX_PER_UPLOAD", 24)
+    weights, optimizer = stepping(10)
+    optimizer.step()
+    old = [weight.grad for weight in weights]
+    for k, weight in enumerate(weights):
+        weight.grad = old[k] * k
+    optimizer.step()
+    assert [weight.item() for weight in weights] == [-1 - k for k in range(10)]
+
+
+def test_a_queue_is_refused(driver):
+    with pytest.raises(ValueError, match="leave out queue"):
+        clopt.torch.SGD([torch.zeros(1, requires_grad=True)], queue=clopt.default_queue())
+
+
+def test_cudas_table_is_whole():
+    assert cuda.SYMBOLS.keys() == card.CALLS.keys()
+
+
+def test_a_table_calls_a_library_with_whole_addresses(monkeypatch):
+    monkeypatch.setattr(card, "CALLS", {"upload": card.CALLS["upload"]})
+    upload = card.driver_in(ctypes.CDLL(None), {"upload": "memcpy"})["upload"]
+    source, target = torch.arange(4.0), torch.zeros(4)
+    upload(target.data_ptr(), source.data_ptr(), 8 + 4, None)
+    assert target.tolist() == [0, 1, 2, 0]
