@@ -36,10 +36,19 @@ class _Shown(NamedTuple):
     facts: object  # as it was shown
 
 
-def _members(state: State) -> list[object]:
-    """Every weight, and every value of every entry."""
-    entries = [each for each in state.values() if isinstance(each, dict)]
-    return [*state, *chain.from_iterable(map(dict.values, entries))]
+class _Snapshot:
+    """Tells quickly whether `state` holds the same objects, and `tensors` have the same facts."""
+
+    def __init__(self, state: State, tensors: list[torch.Tensor]) -> None:
+        entries = [entry for entry in state.values() if isinstance(entry, dict)]
+        self._state, self._tensors, self._watch = state, tensors, views.Watch(tensors)
+        self._dict_views: list[Any] = [state.keys(), state.values(), *map(dict.values, entries)]
+        self._members = list(chain.from_iterable(self._dict_views))
+
+    def matches(self, state: State) -> bool:
+        members = list(chain.from_iterable(self._dict_views))
+        same = state is self._state and views.identical(members, self._members)
+        return same and self._watch.unchanged(self._tensors)
 
 
 class VisibleState:
@@ -49,8 +58,7 @@ class VisibleState:
         self._params, self._weights, self._arenas = params, weights, arenas
         self._own_keys = {"step", RESIDUAL, LAYOUT, *load.keys_of(params.declaration)}
         self._shown: dict[int, dict[str, _Shown]] = {}
-        # All members of the state, the tensors that were shown, and a watch on those.
-        self._watched: tuple[list[object], list[torch.Tensor], views.Watch] | None = None
+        self._snapshot: _Snapshot | None = None  # from when nothing was found replaced
         self._counts: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
         self._complete: set[int] = set()  # A step adds nothing to these weights' entries.
 
@@ -65,11 +73,9 @@ class VisibleState:
 
     def replaced(self, state: State) -> dict[int, dict[str, Any]]:
         """The entries in which someone has added, removed, replaced or reshaped a tensor."""
-        if self._watched:
-            members, tensors, watch = self._watched
-            if views.identical(_members(state), members) and watch.unchanged(tensors):
-                return {}
-        self._watched, found = None, {}
+        if self._snapshot and self._snapshot.matches(state):
+            return {}
+        self._snapshot, found = None, {}
         for index, weight in enumerate(self._weights):
             entry, shown = state.get(weight, {}), self._shown.get(index, {})
             if entry.keys() & self._own_keys != shown.keys() or not all(
@@ -81,14 +87,14 @@ class VisibleState:
             tensors = [
                 views.local(s.tensor) for each in self._shown.values() for s in each.values()
             ]
-            self._watched = _members(state), tensors, views.Watch(tensors)
+            self._snapshot = _Snapshot(state, tensors)
         return found
 
     def show(self, state: State, indices: Sequence[int]) -> None:
         """Give these weights entries for all their state that holds a value. This waits."""
         if not indices:
             return
-        self._watched, params = None, [self._params.all[index] for index in indices]
+        self._snapshot, params = None, [self._params.all[index] for index in indices]
         with self._params.reading():
             held = core_state.held(self._params.device, params)
         for param, (step, keys) in zip(params, held, strict=True):

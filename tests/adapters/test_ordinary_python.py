@@ -121,6 +121,8 @@ def test_a_signature_shows_every_keyword(module, name):
 
 
 def test_lightnings_command_line_builds_an_optimizer(monkeypatch):
+    pytest.importorskip("jsonargparse")
+
     class Model(LightningModule):
         def __init__(self):
             super().__init__()
