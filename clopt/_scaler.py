@@ -1,7 +1,8 @@
 """Dynamic loss scaling, decided and kept on the device."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +107,20 @@ class LossScaler:
             raise ValueError("this scaler already serves an optimizer; give each its own")
 
     def _set_optimizer(self, owner: object) -> None:
-        self._owner = (lambda: None) if owner is None else weakref.ref(owner)
+        self._owner = weakref.ref(owner)
+
+    @contextmanager
+    def _handed_over(self, device: Device) -> Iterator[None]:
+        """Free the scaler for a new stepper on this device. If the block fails, undo that."""
+        before = self._initial, self._placed, self._owner
+        try:
+            self._owner = lambda: None
+            if self._placed and not reaches(device, self._placed.array):
+                self.__setstate__(self.__getstate__())
+            yield
+        except BaseException:
+            self._initial, self._placed, self._owner = before
+            raise
 
     def _read(self) -> dict[str, Any]:
         state = np.array([self._initial], _STATE)

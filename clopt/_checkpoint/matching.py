@@ -158,11 +158,11 @@ def match(params: Params, saved: Any) -> Checkpoint:
         progress,
         [groups[found.get(k, k)] for k in range(len(groups))],
         {k: weights[key] for k, key in enumerate(keys) if weights},
-        any(_is_placeholder(group.get("foreach")) for group in groups),
+        any(is_placeholder(group.get("foreach")) for group in groups),
     )
 
 
-def _is_placeholder(value: object) -> bool:
+def is_placeholder(value: object) -> bool:
     """clopt.torch gives a distributed checkpoint an empty dict for each key that it is to skip."""
     return isinstance(value, dict) and not value
 
@@ -170,7 +170,7 @@ def _is_placeholder(value: object) -> bool:
 def _unpacked(params: Params, group: Saved) -> Saved:
     """A saved group without what clopt.torch did to its options for a distributed checkpoint."""
     declared = params.declaration.hyperparameters
-    options = {k: v for k, v in group.items() if not (k in declared and _is_placeholder(v))}
+    options = {k: v for k, v in group.items() if not (k in declared and is_placeholder(v))}
     match options.get("weight_decay"):
         case (weight_decay, str()):
             options["weight_decay"] = weight_decay

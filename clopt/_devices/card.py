@@ -20,7 +20,7 @@ from clopt._programs.source import Source
 _P = c_void_p  # a handle, an address, or the place for a result
 
 # The calls that a stream needs, with their arguments in the order of CUDA's driver API. Each
-# returns 0 for success, and any result through its first argument.
+# returns 0 for success, and writes any result through a pointer among its arguments.
 CALLS: dict[str, tuple[Any, ...]] = {
     "push_context": (_P,),
     "pop_context": (_P,),
@@ -43,7 +43,7 @@ CALLS: dict[str, tuple[Any, ...]] = {
     "get_function_attribute": (_P, c_int, _P),
     "launch": (_P, *[c_uint] * 7, _P, _P, _P),
 }
-_NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
+_NON_BLOCKING, _RELAXED_CAPTURE = 1, 2  # flags, as CUDA numbers them
 
 Driver: TypeAlias = Mapping[str, Callable[..., int]]  # a function for each of the CALLS
 

@@ -16,9 +16,9 @@ from clopt._devices.device import Buffer, Bytes, Command, Device, Event, Launch,
 from clopt._errors import DeviceError
 from clopt._programs.source import Source
 
-# Bytes. The driver takes so many into the command itself, and with more may wait for the stream.
+# Bytes. CUDA's driver copies so many at once. A larger upload may wait for the stream.
 _MAX_PER_UPLOAD = 2**16
-_NO_TIMING, _MAX_GROUP_ATTRIBUTE = 2, 0
+_NO_TIMING, _MAX_GROUP_ATTRIBUTE = 2, 0  # a flag and an attribute, as CUDA numbers them
 
 
 @dataclass(eq=False)

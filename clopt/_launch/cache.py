@@ -54,34 +54,34 @@ class PlanCache:
         arrays: Sequence[Any] | Addresses,
         gather: Callable[[Bindings], None],
         fill: Callable[[Plan, list[View]], None],
-        trusted: bool = False,
+        are_fixed: bool = False,
     ) -> tuple[Plan, Bindings]:
         """`gather` checks the arrays, and adds those that are not None to the bindings.
 
-        `fill` gets their views, and must depend on nothing else but the purpose and the gaps.
-        `trusted` arrays are never changed in place.
+        `fill` gets their views, and may depend only on those, the purpose and which are None.
+        With `are_fixed`, the caller promises that no array is ever changed in place.
         """
         if isinstance(arrays, Addresses):
             return self._find_by_address(purpose, arrays, gather, fill)
         identity = (purpose, *map(id, arrays))
         same = self._same.get(identity)
-        if same and (plan := same[0]()) and (trusted or same[2].matches(arrays)):
+        if same and (plan := same[0]()) and (are_fixed or same[2].matches(arrays)):
             return plan, same[1]
         present = [array for array in arrays if array is not None]
         form, memory = self._quick_key(present)
-        gaps = [array is None for array in arrays]
-        form = form and (purpose, form, *gaps)
+        absent = [array is None for array in arrays]
+        form = form and (purpose, form, *absent)
         alike = self._alike.get(form)
         if alike and (plan := alike[0]()):
             bindings = self._rebound(alike[1], present, memory)
         else:
-            plan, bindings = self._checked(purpose, gaps, gather, fill)
+            plan, bindings = self._checked(purpose, absent, gather, fill)
             if form and not bindings.staged:
                 index = {each: k for k, each in enumerate(memory)}
                 used = [*bindings.buffers, *bindings.addresses[bindings.inherited :]]
                 self._keep(self._alike, form, (weakref.ref(plan), [index[each] for each in used]))
         if not (bindings.staged or bindings.viewed):
-            fingerprint = Fingerprint(() if trusted else arrays, addresses=False)
+            fingerprint = Fingerprint(() if are_fixed else arrays, addresses=False)
             self._remember(identity, arrays, (weakref.ref(plan), bindings, fingerprint))
         return plan, bindings
 
@@ -98,20 +98,20 @@ class PlanCache:
             bindings = Bindings(self._device, self._addresses)
             bindings.addresses += arrays.addresses
         else:
-            gaps = [layout is None for layout in arrays.layouts]
-            plan, bindings = self._checked(purpose, gaps, gather, fill)
+            absent = [layout is None for layout in arrays.layouts]
+            plan, bindings = self._checked(purpose, absent, gather, fill)
             self._keep(self._alike, form, (weakref.ref(plan), []))
         return plan, bindings
 
     def _checked(
         self,
         purpose: Hashable,
-        gaps: list[bool],
+        absent: list[bool],
         gather: Callable[[Bindings], None],
         fill: Callable[[Plan, list[View]], None],
     ) -> tuple[Plan, Bindings]:
         gather(bindings := Bindings(self._device, self._addresses))
-        key = (purpose, tuple(bindings.views), *gaps)
+        key = (purpose, tuple(bindings.views), *absent)
         plan = self._plans.get(key) or self._plan(key, lambda new: fill(new, bindings.views))
         return plan, bindings
 

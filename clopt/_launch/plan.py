@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,14 @@ _LONGEST_PIECE = 1024  # bytes, with room to spare: bounds the table of a launch
 _ADDRESSES = Argument("addresses", "const ulong", buffer=True)
 
 _Setter = Callable[[int, Any], None]
+
+
+class _Use(NamedTuple):
+    """Where one launch takes a named argument."""
+
+    set_argument: _Setter
+    position: int
+    number_type: Any  # None for a buffer
 
 
 class _TooLargeError(Exception):
@@ -61,7 +69,7 @@ class Plan:
         self._kept: list[object] = []  # A kernel does not keep its buffers alive.
         self._slots: list[tuple[_Setter, int, int]] = []  # argument, and the bindings' buffer
         self._bound: Callable[[], Bindings | None] = lambda: None
-        self._arguments: dict[str, list[tuple[_Setter, int, Any]]] = defaultdict(list)
+        self._arguments: dict[str, list[_Use]] = defaultdict(list)
         self._values: dict[str, object] = {}
         self._address_buffer: Buffer | None = None
         self._addresses: object = None  # that it holds
@@ -107,7 +115,7 @@ class Plan:
                     launch.set_argument(index, buffer)
             for index, argument in enumerate(kernel.arguments, len(buffers)):
                 number = kernel.arithmetic.type if argument.ctype == "scalar" else np.int64
-                use = launch.set_argument, index, None if argument.buffer else number
+                use = _Use(launch.set_argument, index, None if argument.buffer else number)
                 self._arguments[argument.name].append(use)
             words = table.words()
             self._kept += [buffers, on_device := device.constant(words)]
@@ -126,7 +134,7 @@ class Plan:
             self._bound = weakref.ref(bindings)
         for name, uses in self._arguments.items():
             value = self._address_buffer if name == _ADDRESSES.name else arguments[name]
-            if uses[0][2] is None:
+            if uses[0].number_type is None:
                 for set_argument, index, _ in uses:
                     set_argument(index, value)
             elif self._values.get(name) != value:

@@ -37,12 +37,12 @@ from clopt._tensors.bindings import Bindings
 from clopt._tensors.tensor import Addresses, describe, require_shape
 from clopt._tensors.view import View
 
-# In a step of gradient release. Each bucket looks at all weights, so more would be quadratic.
+# The limit for a step of gradient release. Each bucket takes time in proportion to all weights.
 MOST_BUCKETS = 64
 
 
-class _Parts(NamedTuple):
-    """Which parts of a step one plan does."""
+class _Stages(NamedTuple):
+    """Which stages of a step one plan does."""
 
     clips: bool = True
     updates: bool = True
@@ -81,7 +81,8 @@ class Stepper:
             progress.scaler._set_optimizer(self)
         self.graphs: Graphs | None = None
         self.rates: Mapping[int, FrameworkArray] = {}  # by group, those that stay on the device
-        self.arrays_are_fixed = False  # A gradient that has changed always comes as a new array.
+        # An adapter sets this: it never changes an array in place, so none need be rechecked.
+        self.arrays_are_fixed = False
         self._require_grads, self._releases = missing == "error", False
         self._version = -1  # of the params, for which the plans were made
         self._workspace: Workspace | None = None  # It outlives plans.
@@ -107,10 +108,10 @@ class Stepper:
             return self._capture(grads, grad_scale, zero_grads)
         # A sum over all tensors has to be taken before any bucket can be updated.
         if len(buckets := params.backend.buckets) <= 1 or self._updates.across:
-            first = self._run(grads, _Parts(zeroes=bool(zero_grads)), grad_scale)
+            first = self._run(grads, _Stages(zeroes=bool(zero_grads)), grad_scale)
             actions = params.backend.around(first.actions()) if buckets else first.actions()
         else:
-            first = self._run(grads, _Parts(updates=False), grad_scale)
+            first = self._run(grads, _Stages(updates=False), grad_scale)
             actions = first.actions() + self._in_buckets(grads, grad_scale, zero_grads)
         self._updates.numbers.update(
             params, self.rates, 1.0 if self.clipping.active else grad_scale
@@ -126,7 +127,7 @@ class Stepper:
         return result
 
     def _in_buckets(self, grads: Any, grad_scale: float, zero_grads: bool) -> list[Action]:
-        actions, parts = [], _Parts(clips=False, zeroes=bool(zero_grads))
+        actions, parts = [], _Stages(clips=False, zeroes=bool(zero_grads))
         for indices, before, after in self.params.backend.buckets:
             own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
             actions += [before, *self._run(own, parts, grad_scale).actions(), after]
@@ -158,7 +159,7 @@ class Stepper:
         graphs = self.graphs = self.graphs or Graphs(params.device)
         try:
             self._start_afresh()
-            run = self._run(grads, _Parts(zeroes=bool(zero_grads), counts=True), grad_scale)
+            run = self._run(grads, _Stages(zeroes=bool(zero_grads), counts=True), grad_scale)
             self._updates.numbers.update(params, self.rates, 1.0 if clipping.active else grad_scale)
         finally:
             self._version = -1  # So the next step starts afresh too.
@@ -210,7 +211,7 @@ class Stepper:
             for k, view in enumerate(self._updates.weights.views)
             if not self.params.all[k].frozen
         }
-        plan = planned(self.params.device, lambda new: self._fill(new, grads, _Parts()), dry=True)
+        plan = planned(self.params.device, lambda new: self._fill(new, grads, _Stages()), dry=True)
         return plan.sources
 
     def compile(self) -> None:
@@ -232,7 +233,7 @@ class Stepper:
         self._plans = PlanCache(params.device, addresses, params.occupied, buckets)
         self._version = params.version
 
-    def _run(self, grads: Sequence[Any] | Addresses, parts: _Parts, grad_scale: float) -> Run:
+    def _run(self, grads: Sequence[Any] | Addresses, parts: _Stages, grad_scale: float) -> Run:
         def fill(plan: Plan, views: list[View]) -> None:
             each = grads.layouts if isinstance(grads, Addresses) else grads
             present = [index for index, grad in enumerate(each) if grad is not None]
@@ -244,7 +245,7 @@ class Stepper:
         arguments = self.clipping.arguments(grad_scale)
         return Run(*found, arguments, self._updates.weights, *self.clipping.bindings)
 
-    def _gather(self, grads: Sequence[Any] | Addresses, parts: _Parts, bindings: Bindings) -> None:
+    def _gather(self, grads: Sequence[Any] | Addresses, parts: _Stages, bindings: Bindings) -> None:
         arrays = grads.arrays(bindings.device) if isinstance(grads, Addresses) else grads
         described = []
         for param, array in zip(self.params.all, arrays, strict=True):
@@ -262,7 +263,7 @@ class Stepper:
                 )
         self.params.occupied.refuse(described, "pass a copy of the gradient")
 
-    def _fill(self, plan: Plan, grads: dict[int, View], parts: _Parts) -> None:
+    def _fill(self, plan: Plan, grads: dict[int, View], parts: _Stages) -> None:
         if parts.clips and self.clipping.active:
             self.clipping.add(plan, self.params, grads, self._updates.widest)
         if parts.updates and self._releases:

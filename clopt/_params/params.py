@@ -206,7 +206,8 @@ class Params:
                 if entry and before.shape != after.shape:
                     raise ValueError(
                         f"{new.weight.label} has changed its shape from {before.shape} to "
-                        f"{after.shape}, and its state cannot follow; change it back"
+                        f"{after.shape}, and its state cannot follow; change it back, or in torch, "
+                        "delete its entry of optimizer.state"
                     )
                 if not alike:
                     entry.pop(RESIDUAL, None)  # It holds further digits of the old dtype.

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from clopt._checkpoint.save import codes_in
+
 _OF_CODES = torch.float16, torch.int8, torch.uint8, torch.int16, torch.int32
 
 
@@ -31,6 +33,6 @@ class Codes(torch.Tensor):
 
 
 def mark_codes(entry: dict[Any, Any]) -> None:
-    for key, value in entry.items():
-        if f"{key}_scale" in entry and type(value) is torch.Tensor and value.dtype in _OF_CODES:
+    for key in codes_in(entry):
+        if type(value := entry[key]) is torch.Tensor and value.dtype in _OF_CODES:
             entry[key] = value.as_subclass(Codes)

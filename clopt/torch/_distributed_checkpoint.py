@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from clopt._checkpoint.matching import is_placeholder
 from clopt._checkpoint.save import guarded_decay
 from clopt.torch._callers import called_from
 
@@ -31,7 +32,7 @@ class SavedGroup(dict[str, Any]):
         if not (self.peer and called_from(f"{_PACKAGE}.state_dict_saver")):
             return super().items()
         defaults = self.peer([torch.empty(1, 1)]).defaults  # type: ignore[call-arg]
-        given = {name: value for name, value in super().items() if not _is_placeholder(value)}
+        given = {name: value for name, value in super().items() if not is_placeholder(value)}
         return (defaults | given | self._guard()).items()
 
     def _guard(self) -> dict[str, Any]:
@@ -48,10 +49,6 @@ class SavedGroup(dict[str, Any]):
     def __reduce__(self) -> Any:
         """As a kind of dict that `torch.load` opens without being told to trust the file."""
         return OrderedDict, (), None, None, iter(self.items())
-
-
-def _is_placeholder(value: object) -> bool:
-    return isinstance(value, dict) and not value
 
 
 def saved_group(

@@ -34,7 +34,7 @@ def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
 class Gradients:
     """Finds the gradients of a list of weights.
 
-    Those that have the same shapes, strides and dtypes as last time are not checked one by one.
+    If all have the same shapes, strides and dtypes as last time, they are not checked one by one.
     """
 
     def __init__(

@@ -27,7 +27,7 @@ OWN_KEYWORDS: Keywords = {
 }
 
 
-def sorted_out(
+def split_arguments(
     kind: type[Optimizer], positional: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings of the whole optimizer, and the defaults of its groups."""

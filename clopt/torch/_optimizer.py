@@ -27,7 +27,7 @@ from clopt.torch._backends.table import new_backend
 from clopt.torch._callers import constructing_zero
 from clopt.torch._grad_scaler import WorksWithGradScaler
 from clopt.torch._header import HEADER
-from clopt.torch._keywords import OWN_KEYWORDS, positional_names, sorted_out, torch_class
+from clopt.torch._keywords import OWN_KEYWORDS, positional_names, split_arguments, torch_class
 from clopt.torch._parts import Parts
 from clopt.torch._release import limits
 from clopt.torch._release.hooks import Release, take_over
@@ -58,7 +58,7 @@ class TorchOptimizer(WorksWithGradScaler):
 
     def __init__(self, params: Any, lr: Any = DEFAULT, *positional: Any, **keywords: Any) -> None:
         keywords |= {} if lr is DEFAULT else {"lr": lr}
-        self._settings, defaults = sorted_out(self._kind, positional, keywords)
+        self._settings, defaults = split_arguments(self._kind, positional, keywords)
         self._reset()
         if self._settings["gradient_release"]:
             limits.require_possible(self)
@@ -89,8 +89,9 @@ class TorchOptimizer(WorksWithGradScaler):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every weight that has a gradient, and return what `closure` returns.
 
-        On a card it does not wait. `last_step` tells the gradients' norm, and whether the step was
-        skipped. A gradient or an option that does not fit raises before anything changes.
+        On a card, a step after the first does not usually wait. `last_step` tells the gradients'
+        norm, and whether the step was skipped. A gradient or an option that does not fit raises
+        before anything changes.
         """
         loss = None
         if closure is not None:
@@ -150,11 +151,10 @@ class TorchOptimizer(WorksWithGradScaler):
                 raise Error(
                     "weights were moved or taken out inside averaged(), and keep the average"
                 )
+            if state:  # A load does not ask for it, and is the way to recover.
+                old.params.require_whole()
             old.settled_header()
-            if self._settings["scaler"]:
-                self._settings["scaler"]._set_optimizer(None)
-        (parts := self._new_parts()).follow_state(inherits=True)
-        self._parts = parts
+        self._parts = parts = self._new_parts()
         if old and old.stepper.graphs:
             self._old_graphs.append((old.stepper.graphs, old))
             old.stepper.graphs.warn_if_stale(None)
@@ -168,7 +168,10 @@ class TorchOptimizer(WorksWithGradScaler):
         where = views.local(params[trained[0]]).device if trained else torch.device("cpu")
         try:
             backend = new_backend(where, self._settings["queue"], self._settings["offload"])
-            return Parts(self, backend, trained)
+            scaler = self._parts and self._settings["scaler"]
+            with scaler._handed_over(backend.device) if scaler else nullcontext():
+                (parts := Parts(self, backend, trained)).follow_state(inherits=True)
+            return parts
         except UnavailableError as reason:
             label = label_of(names, trained[0])
             raise ValueError(f"{label} cannot be stepped in place on {where}: {reason}") from None
@@ -268,7 +271,7 @@ class TorchOptimizer(WorksWithGradScaler):
                 with suppress(ValueError):  # The rate may have ended below 0.
                     (parts := self._current()).follow_options()
             header, peer = parts.settled_header(), torch_class(self._kind)
-            saved = saving.finished(parts, header, super().state_dict(), portable, peer)
+            saved = saving.build_state_dict(parts, header, super().state_dict(), portable, peer)
         self._warn_of_stale_graphs()
         return saved
 

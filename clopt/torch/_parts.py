@@ -47,7 +47,7 @@ class Parts(Owner):
         accept()
         self.params = self.stepper.params
         self.state = VisibleState(self.params, self.weights.tensors, backend.arenas)
-        self.header = VisibleHeader(self.params)
+        self.header = VisibleHeader(self.params, self.captured)
         self.stepper.arrays_are_fixed = True
         self.stepper.set_releases(settings["gradient_release"])
         self.find_ranks()
@@ -70,13 +70,13 @@ class Parts(Owner):
     def follow_weights(self) -> bool:
         """Returns False if the weights have changed so much that new parts are needed."""
         groups, weights = self._optimizer.param_groups, self.weights
-        if not weights.are_first_in(groups):
+        if not weights.is_prefix_of(groups):
             return False
         if len(groups) == len(self.params.groups) and weights.unchanged(self.entries):
             return True
         changed = weights.changed()
         if changed and not self.state.replaced(self.entries).keys().isdisjoint(changed):
-            return False  # Someone has fitted the state to the new weight, or will be told to.
+            return False  # Its state was replaced too. New parts will check that the two fit.
         if not self.update_weights(changed + weights.thawed(self.entries)):
             return False
         if not all(map(self.add_group, groups[len(self.params.groups) :])):
@@ -87,7 +87,7 @@ class Parts(Owner):
     def update_weights(self, indices: Sequence[int]) -> bool:
         """Returns False, and does nothing, if one of them is on another device."""
         tensors = [self.weights.tensors[index] for index in indices]
-        if not self.weights.are_here(tensors):
+        if not self.weights.are_on_this_device(tensors):
             return False
         if indices:
             self.find_ranks(tensors)
@@ -97,7 +97,7 @@ class Parts(Owner):
     def add_group(self, group: dict[str, Any]) -> bool:
         """Returns False, and does nothing, if one of its weights is on another device."""
         trained = trained_among(group["params"], self.entries)
-        if not self.weights.are_here(tensors := [group["params"][k] for k in trained]):
+        if not self.weights.are_on_this_device(tensors := [group["params"][k] for k in trained]):
             return False
         new, accept = self.weights.new_groups([group], [self.options.checked(group)], trained)
         self.find_ranks(tensors)
@@ -133,10 +133,10 @@ class Parts(Owner):
     def follow_state(self, inherits: bool = False) -> None:
         """Take in the entries that someone has replaced. If one does not fit, none is taken.
 
-        With `inherits`, the header is taken in too, as earlier parts left it.
+        New parts pass `inherits`, to load the header too, which the old parts have left.
         """
         groups = self._optimizer.param_groups
-        self.header.follow_numbers(groups, bool(self.captured))
+        self.header.follow_shared_state(groups)
         if replaced := self.state.replaced(self.entries):
             self.show_all()
         header, progress = groups[0].get(HEADER), None
@@ -166,9 +166,9 @@ class Parts(Owner):
             self.state.update_counts()
 
     def show_all(self) -> None:
-        """Show what steps have left out, in order not to wait for the device."""
+        """Make the updates of the header and the state that steps have put off. This may wait."""
         groups = self._optimizer.param_groups
-        self.header.follow_numbers(groups, bool(self.captured))
+        self.header.follow_shared_state(groups)
         if (self.header.is_behind or self.captured) and not self.backend.device.capturing():
             with torch.no_grad(), guard:
                 if unshown := self.captured - self.state.shown:
@@ -179,7 +179,7 @@ class Parts(Owner):
                 self.state.update_counts()
 
     def settled_header(self) -> str:
-        """The header that goes with `optimizer.state` as it stands, taken in or not."""
+        """The header to save: a user's own if they have replaced all the state too, else ours."""
         self.show_all()
         groups = self._optimizer.param_groups
         if self.header.was_edited(groups) and not (
@@ -190,9 +190,15 @@ class Parts(Owner):
         return str(groups[0][HEADER])
 
     def _show_header(self) -> None:
-        self.header.show(self._optimizer.param_groups, bool(self.captured))
+        self.header.show(self._optimizer.param_groups)
 
     def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
+        limit = self.backend.device.profile.max_buffer
+        if any(array.nbytes > limit for _, array in param.wanted()):
+            raise ValueError(
+                f"the state of {param.weight.label} must be one tensor, and does not fit in the "
+                f"device's largest buffer, of {limit} bytes; split the weight"
+            )
         self.weights.require_shardable(param, as_matrix, self._optimizer._kind.__name__)
 
     def weights_changed(self, which: Sequence[object], result: Any) -> None:
@@ -208,9 +214,9 @@ class Parts(Owner):
             else:
                 self.state.show_step(self.entries, changed, result)
         if self.backend.runs_ahead and result is not None:
-            self.header.show_without_waiting(optimizer.param_groups, bool(self.captured))
+            self.header.show_without_waiting(optimizer.param_groups)
         else:
-            self.header.show(optimizer.param_groups, bool(self.captured))
+            self._show_header()
 
     def state_changed(self, indices: Sequence[int]) -> None:
         self.state.show_change(self.entries, indices)

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from clopt._change import Action
 from clopt._checkpoint import matching, save
+from clopt._checkpoint.matching import field
 from clopt._errors import CheckpointError
 from clopt._params.groups import GLOBAL, kept_on_load, later_options
 from clopt.torch import _sharding as sharding
@@ -24,7 +25,7 @@ from clopt.torch._parts import Parts
 from clopt.torch._weights import require_filled
 
 
-def finished(
+def build_state_dict(
     parts: Parts, header: str, saved: dict[str, Any], portable: bool, peer: Any
 ) -> dict[str, Any]:
     """The state dict to save, from torch's own, which refers to the live entries.
@@ -38,7 +39,9 @@ def finished(
     if portable:
         keys = [key for group in groups for key in group["params"]]
         for index, arrays in save.entries(params, portable=True).items():
-            state[keys[index]] = _as_tensors(parts.weights.tensors[index], arrays)
+            live = state.get(keys[index], {})
+            users_own = {key: live[key] for key in live.keys() - parts.state.own_part(live)}
+            state[keys[index]] = _as_tensors(parts.weights.tensors[index], arrays) | users_own
     counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
     for entry in counted:
         entry["step"] = parts.state.count_on_host(entry["step"])
@@ -56,7 +59,7 @@ def finished(
         group["lr"] = save.saved_rate(group["lr"], about["steps"])
         values = (value for key in group["params"] for value in state.get(key, {}).values())
         has_codes = any(isinstance(value, Codes) for value in values)
-        # Files of earlier releases lack `stacked`, and their users now have to pass it.
+        # To resume a file of an earlier release, Muon may need `stacked`, which that file lacks.
         groups[k] = saved_group(group, unsaved, {"stacked"}, peer, has_codes)
     return saved | {"state": state}
 
@@ -76,24 +79,17 @@ def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torc
 
 def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
     """Load a state dict into the core and into `groups`, or raise and change nothing."""
-    weights, others = parts.weights, {}
+    weights, state = parts.weights, field(state_dict, "state", Mapping)
+    saved_groups = field(state_dict, "param_groups", Sequence)
+    keys = {str(key) for group in saved_groups for key in field(group, "params", Sequence)}
     # torch lets a user keep more in `state`, beside the entries and inside them.
-    if isinstance(state_dict, Mapping) and isinstance(state := state_dict.get("state"), Mapping):
-        others = {
-            key: value
-            for key, value in state.items()
-            if not (isinstance(value, Mapping | None) or str(key).isdigit())
-        }
-        state_dict = {**state_dict, "state": {k: state[k] for k in state.keys() - others}}
+    others = {k: v for k, v in state.items() if str(k) not in keys and not _is_entry(parts, k, v)}
+    state_dict = {**state_dict, "state": {k: state[k] for k in state.keys() - others}}
     saved = matching.match(parts.params, state_dict)
     entries = {index: parts.state.own_part(entry) for index, entry in saved.entries.items()}
     for index, entry in saved.entries.items():
         if extra := {key: value for key, value in entry.items() if key not in entries[index]}:
             others[weights.tensors[index]] = extra
-    thawed = [k for k, entry in entries.items() if entry and k not in weights.trained]
-    require_filled(weights.tensors, weights.names, thawed)
-    if not parts.update_weights(thawed):
-        raise CheckpointError("there is state for a frozen weight that is on another device")
     actions: list[Action] = [parts.entries.clear, partial(parts.entries.update, others)]
     shared_states = parts.params.declaration.shared_states
     never_loaded = {"params", "param_names", HEADER, *GLOBAL, *SWITCHES, *shared_states}
@@ -104,4 +100,18 @@ def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
             # A graph reads this very tensor.
             actions.append(partial(group["lr"].fill_, plain(options.pop("lr"))))
         actions.append(partial(group.update, options))
-    parts.load(saved._replace(entries=entries), list(map(parts.options.of, groups)), actions)
+    thawed = [k for k, entry in entries.items() if entry and k not in weights.trained]
+    require_filled(weights.tensors, weights.names, thawed)
+    if not parts.update_weights(thawed):
+        raise CheckpointError("there is state for a frozen weight that is on another device")
+    try:
+        parts.load(saved._replace(entries=entries), list(map(parts.options.of, groups)), actions)
+    except CheckpointError:
+        weights.freeze(parts.params, thawed)
+        raise
+
+
+def _is_entry(parts: Parts, key: object, value: object) -> bool:
+    """Whether this looks like a weight's state, which is an error if no group has that weight."""
+    own = parts.state.own_part(value) if isinstance(value, Mapping) else {}
+    return str(key).isdigit() or any(hasattr(each, "shape") for each in own.values())

@@ -15,7 +15,6 @@ from torch.utils import dlpack
 from clopt._checkpoint import load
 from clopt._checkpoint.save import step_dtype
 from clopt._devices.device import Buffer
-from clopt._errors import DeviceError
 from clopt._optim.clipping import StepResult
 from clopt._params import state as core_state
 from clopt._params.param import LAYOUT, RESIDUAL, Param, StateArray
@@ -109,6 +108,7 @@ class VisibleState:
             else:
                 self._shown.pop(param.index, None)
 
+    @torch.inference_mode(False)  # Tensors that are made in that mode could not be edited later.
     def _entry(self, param: Param, step: int, keys: list[str]) -> dict[str, _Shown]:
         if not (step or keys):
             return {}
@@ -130,8 +130,6 @@ class VisibleState:
 
     def _tensor(self, array: StateArray, view: View) -> torch.Tensor:
         dtype = views.TORCH_DTYPES.get(array.dtype, torch.int64)  # A counter starts with its step.
-        if view.span:
-            raise DeviceError("the state of a weight does not fit one buffer; split the weight")
         if not array.nbytes:
             return next(iter(self._arenas.values())).new_empty(array.shape, dtype=dtype)
         memory = self._arenas[view.memory[0]][view.offset :][: array.nbytes]
@@ -157,6 +155,7 @@ class VisibleState:
         }:
             del self._arenas[buffer]
 
+    @torch.inference_mode(False)
     def count_on_host(self, step: Any) -> torch.Tensor:
         """A step count for a state dict, in the form that torch's optimizers want.
 

@@ -80,7 +80,7 @@ class Weights:
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
         self._last_touched: tuple[object, list[int], list[torch.Tensor]] = None, [], []
 
-    def are_first_in(self, groups: Groups) -> bool:
+    def is_prefix_of(self, groups: Groups) -> bool:
         """Whether these groups start with the known ones. False if a tensor came or went there."""
         known = groups[: len(self._sizes)]
         sizes = [len(group["params"]) for group in known]
@@ -111,7 +111,7 @@ class Weights:
         self.gradients = Gradients(list(self.tensors), labels)
         self._watched = trained, frozen, views.Watch(self._local(trained))
 
-    def are_here(self, tensors: Iterable[torch.Tensor]) -> bool:
+    def are_on_this_device(self, tensors: Iterable[torch.Tensor]) -> bool:
         return all(views.local(tensor).device == self._backend.where for tensor in tensors)
 
     def new_groups(
@@ -152,6 +152,12 @@ class Weights:
             raise
         self.trained |= _as_they_are(chosen)
 
+    def freeze(self, params: Params, indices: Sequence[int]) -> None:
+        """Undo the `update` of weights that were frozen, and have not been stepped since."""
+        self._watched = None
+        params.set_weights(dict.fromkeys(indices, FROZEN))
+        self.trained = {k: each for k, each in self.trained.items() if k not in indices}
+
     def _arrays(
         self, chosen: Mapping[int, torch.Tensor], names: Sequence[str | None]
     ) -> dict[int, Any]:
@@ -189,9 +195,10 @@ class Weights:
         if which is not self._last_touched[0]:
             indices = [index for index in self.trained if which[index] is not None]
             params = [self.tensors[index] for index in indices]
-            # A tuple holds layouts. A list may change, and would keep gradients alive.
+            # Keep only a tuple, which holds layouts. A list holds the gradients themselves.
             key = which if isinstance(which, tuple) else None
-            self._last_touched = key, indices, params + self._local(params) * self._distributed
+            shards = self._local(params) if self._distributed else []
+            self._last_touched = key, indices, params + shards
         torch.autograd.graph.increment_version(self._last_touched[2])
         return self._last_touched[1]
 

@@ -89,3 +89,24 @@ def test_a_table_calls_a_library_with_whole_addresses(monkeypatch):
     source, target = torch.arange(4.0), torch.zeros(4)
     upload(target.data_ptr(), source.data_ptr(), 8 + 4, None)
     assert target.tolist() == [0, 1, 2, 0]
+
+
+def test_a_scaler_follows_the_weights_to_another_device(monkeypatch):
+    (a, b), scaler = torch.zeros(2, 1).unbind(), clopt.LossScaler(8, growth_interval=2)
+    optimizer, a.grad = clopt.torch.SGD([a, b], lr=1, scaler=scaler), torch.full((1,), 8.0)
+    optimizer.step()
+    OnTheCpu(monkeypatch, "cpu-shape")
+    optimizer.param_groups[0]["params"].pop()  # So it chooses its device again, and gets a stream.
+    optimizer.step()
+    assert (a.item(), scaler.scale, optimizer.scale_loss(torch.ones(())).item()) == (-2, 16, 16)
+
+
+def test_a_change_that_failed_halfway_is_not_forgotten_with_a_weight(driver):
+    _, optimizer = stepping(2)
+    driver.failing.add("record_event")
+    with pytest.raises(clopt.DeviceError, match="record_event"):
+        optimizer.step()
+    driver.failing.clear()
+    optimizer.param_groups[0]["params"].pop()
+    with pytest.raises(clopt.Error, match="failed halfway"):
+        optimizer.step()

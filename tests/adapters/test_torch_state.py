@@ -233,3 +233,40 @@ def test_four_bits_resume_to_the_bit_and_follow_another_memory_order(tmp_path, w
     wanted, got = (pair[1].state_dict(True)["state"][0]["exp_avg"] for pair in (first, third))
     assert 0 < (got - wanted).norm() < 0.25 * wanted.norm()
     torch.testing.assert_close(train(*second), train(*first), rtol=0, atol=0)
+
+
+def test_a_state_dict_from_inference_mode_does_not_stop_the_steps():
+    params, optimizer = make()
+    go(optimizer)
+    with torch.inference_mode():
+        optimizer.load_state_dict(optimizer.state_dict())
+        saved = optimizer.state_dict()
+    go(optimizer)
+    assert saved["state"][0]["step"] == optimizer.state[params[0]]["step"].add_(0) == 2
+
+
+def test_a_refused_load_leaves_a_frozen_weight_frozen():
+    go(saver := make(clopt.torch.Adam)[1])
+    (saved := saver.state_dict())["state"][0]["exp_avg"] = torch.zeros(1)
+    trained, frozen = (torch.zeros(2, 2, requires_grad=k == 0) for k in range(2))
+    optimizer = clopt.torch.Adam([trained, frozen], missing_grad="error")
+    before, trained.grad = optimizer.state_nbytes, torch.ones(2, 2)
+    with pytest.raises(clopt.CheckpointError, match="shape"):
+        optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert (optimizer.state_nbytes, len(optimizer.state)) == (before, 1)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_users_own_dicts_and_keys_in_the_state_are_kept(portable):
+    params, optimizer = make()
+    go(optimizer)
+    optimizer.state["notes"], optimizer.state[params[0]]["age"] = {"epoch": 3}, 5
+    optimizer.load_state_dict(optimizer.state_dict(portable))
+    assert (optimizer.state["notes"], optimizer.state[params[0]]["age"]) == ({"epoch": 3}, 5)
+
+
+def test_state_beyond_the_largest_buffer_is_refused_at_once(impose):
+    weight = torch.zeros(2**10 + 1, requires_grad=True)
+    with pytest.raises(ValueError, match=r"params\[0\].*4096 bytes; split"):
+        clopt.torch.Adam([weight], queue=impose(max_buffer=2**12))

@@ -93,7 +93,7 @@ class Copied(Host):
 
     def _in_buckets(self, indices: Sequence[int]) -> Iterable[list[int]]:
         sizes = [self._weights[index][0].numel() for index in indices]
-        # A device with memory of its own is sent all the weights at each run, so it gets one.
+        # A device with memory of its own is sent all weights at each run, so it gets one bucket.
         size = max(sum(sizes) / _BUCKETS, _LEAST_BUCKET) if self._shares_memory else sum(sizes) + 1
         buckets: dict[int, list[int]] = {}
         for index, before in zip(indices, accumulate(sizes, initial=0), strict=False):
