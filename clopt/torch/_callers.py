@@ -1,6 +1,7 @@
 """The places where torch tells an optimizer nothing, so that only the call stack can."""
 
 import gc
+import inspect
 import sys
 import traceback
 from typing import Any
@@ -9,7 +10,8 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def called_from(module: str) -> bool:
-    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(None))
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == module for frame, _ in stack)
 
 
 def constructing_zero(params: object) -> Any:

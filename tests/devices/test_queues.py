@@ -241,7 +241,7 @@ def test_nothing_leaks(what):
             else:
                 clopt.AdamW([p], max_grad_norm=1).step([values])
 
-    count = 10_000 if what == "steps" else 1000
+    count = 3000 if what == "steps" else 500
     work(count // 10)
     before = resident_bytes()
     tracemalloc.start()

@@ -103,12 +103,14 @@ def programs(impose, monkeypatch, tmp_path):
     "profile", [CPU, VENDORS["apple"], VENDORS["nvidia"]], ids=["cpu", "portable", "nvidia"]
 )
 def test_strict_opencl_c_without_extensions(programs, tmp_path, profile):
-    strict = ["-target", "spir", "-fsyntax-only", "-Werror", "-Wdouble-promotion"]
+    strict = ["-cl-std=CL1.2", "-target", "spir", "-Werror", "-Wdouble-promotion", "-cl-no-stdinc"]
     strict += ["-Xclang", "-cl-ext=-cl_khr_fp64,-cl_khr_fp16"]
-    strict += ["-cl-no-stdinc", "-include", "opencl-c.h"]  # clang 14's own ties vload_half to fp16.
+    # clang 14's built-in declarations tie vload_half to fp16. This header is slow: parse it once.
+    (tmp_path / "header.cl").write_text("#include <opencl-c.h>\n")
+    run(CLANG, *strict, "-S", "-Xclang", "-emit-pch", "header.cl", "-o", "header.pch", cwd=tmp_path)
     for files in programs(profile).values():
         assert not [file for file in files if re.search(r"\bdouble", file.read_text())]
-        run(CLANG, "-cl-std=CL1.2", *strict, *files, cwd=tmp_path)
+        run(CLANG, *strict, "-fsyntax-only", "-include-pch", "header.pch", *files, cwd=tmp_path)
 
 
 @pytest.mark.skipif(not CLANG, reason="needs clang")
