@@ -48,7 +48,10 @@ class Driver:
         self.programs, self.kernels, self.handles = programs, [None], itertools.count(100)
         self.current, self.recorded, self.may_wait = 7, None, True
         self.contexts, self.side, self.events, self.log = 0, None, {}, []
-        self.failing = set()
+        self.failing, self.users = (
+            set(),
+            {},
+        )  # by a block's address, the streams that it is kept for
 
     def table(self):
         return {name: partial(self._call, name) for name in CALLS}
@@ -85,6 +88,7 @@ class Driver:
 
     def wait_for_stream(self, stream):
         assert stream == self.side or (self.may_wait and self.recorded is None)
+        self.log += [("the host", "follows", stream)] * (stream != self.side)
 
     def is_capturing(self, stream, result):
         result[0] = self.recorded is not None
@@ -106,7 +110,8 @@ class Driver:
         assert event in self.events
 
     def wait_for_event(self, event):
-        assert self.may_wait and event in self.events
+        assert self.may_wait
+        self.log.append(("the host", "follows", self.events[event]))
 
     def fill(self, target, byte, size, stream):
         self.enqueue(stream, partial(ctypes.memset, target, byte, size))
@@ -177,12 +182,16 @@ class OnTheCpu:
             memory = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
             return Block(memory.data_ptr(), memory)
 
+        def mark_used(_, blocks):
+            for block in blocks:
+                driver.users.setdefault(block.address, set()).add(driver.current)
+
         monkeypatch.setitem(table.IN_PLACE, "cpu", backend.OnStream)
         monkeypatch.setattr(backend, "cuda_card", lambda *_: card)
         monkeypatch.setattr(backend, "_stream_for", cache(backend._stream_for.__wrapped__))
         monkeypatch.setattr(backend.OnStream, "current_stream", lambda _: driver.current)
         monkeypatch.setattr(backend.TorchStream, "_allocate", allocate)
-        monkeypatch.setattr(backend.TorchStream, "_mark_used", lambda *_: None)
+        monkeypatch.setattr(backend.TorchStream, "_mark_used", mark_used)
         # These are torch's own work, which a real graph would record too.
         monkeypatch.setattr(TensorArray, "set", lambda *pair: self.enqueue(partial(copy, *pair)))
         monkeypatch.setattr(products, "_iterate", partial(self.deferred, products._iterate))

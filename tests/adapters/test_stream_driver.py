@@ -16,19 +16,41 @@ def driver(monkeypatch):
     return OnTheCpu(monkeypatch, "cpu-shape").driver
 
 
-def stepping(count=1):
+def stepping(count=1, **options):
     weights = [torch.zeros(1, requires_grad=True) for _ in range(count)]
     for weight in weights:
         weight.grad = torch.ones(1)
-    return weights, clopt.torch.SGD(weights, lr=1)
+    return weights, clopt.torch.SGD(weights, lr=1, **options)
 
 
 def test_a_new_stream_waits_for_the_last_step(driver):
     (weight,), optimizer = stepping()
-    for driver.current in (7, 7, 8, 8, 7):
+    optimizer.step()
+    driver.log.clear()
+    for driver.current in (7, 8, 8, 7):
         optimizer.step()
     assert driver.log == [(8, "follows", 7), (7, "follows", 8)]
     assert weight.item() == -5
+    assert driver.users[optimizer.state[weight]["step"].data_ptr()] == {7, 8}
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_read_waits_for_the_step_or_for_any_replay(monkeypatch, captured):
+    stream, scaler = OnTheCpu(monkeypatch, "cpu-shape"), clopt.LossScaler(1)
+    _, optimizer = stepping(scaler=scaler, capturable=True)
+    optimizer.step()
+    if captured:
+        stream.capture(optimizer.step)()
+    stream.driver.log.clear()
+    assert scaler.scale == 1
+    assert stream.driver.log == [("the host", "follows", 7)]
+
+
+def test_a_wait_is_refused_during_a_capture(monkeypatch):
+    stream = OnTheCpu(monkeypatch, "cpu-shape")
+    _, optimizer = stepping(capturable=True)
+    with pytest.raises(clopt.Error, match="only a step can be captured"):
+        stream.capture(lambda: (optimizer.step(), optimizer.steps))
 
 
 def test_contexts_and_events_do_not_pile_up(driver):
@@ -95,8 +117,14 @@ def test_a_scaler_follows_the_weights_to_another_device(monkeypatch):
     (a, b), scaler = torch.zeros(2, 1).unbind(), clopt.LossScaler(8, growth_interval=2)
     optimizer, a.grad = clopt.torch.SGD([a, b], lr=1, scaler=scaler), torch.full((1,), 8.0)
     optimizer.step()
-    OnTheCpu(monkeypatch, "cpu-shape")
+    driver = OnTheCpu(monkeypatch, "cpu-shape").driver
     optimizer.param_groups[0]["params"].pop()  # So it chooses its device again, and gets a stream.
+    driver.failing.add("load_module")
+    array = scaler.array
+    with pytest.raises(ValueError, match="did not load"):
+        optimizer.step()
+    assert scaler.array is array
+    driver.failing.clear()
     optimizer.step()
     assert (a.item(), scaler.scale, optimizer.scale_loss(torch.ones(())).item()) == (-2, 16, 16)
 

@@ -270,3 +270,37 @@ def test_state_beyond_the_largest_buffer_is_refused_at_once(impose):
     weight = torch.zeros(2**10 + 1, requires_grad=True)
     with pytest.raises(ValueError, match=r"params\[0\].*4096 bytes; split"):
         clopt.torch.Adam([weight], queue=impose(max_buffer=2**12))
+
+
+@pytest.mark.parametrize("what", ["the state", "an entry"])
+def test_a_dict_that_was_replaced_in_a_steady_run(what):
+    (weight,), optimizer = make(clopt.torch.SGD, 1, lr=1, momentum=0.5)
+    before = go(optimizer, 3) and weight.detach().clone()
+    entry = {"momentum_buffer": -2 * weight.grad}  # It cancels the next gradient.
+    if what == "the state":
+        optimizer.state = {weight: entry}
+    else:
+        optimizer.state[weight] = entry
+    go(optimizer)
+    assert weight.equal(before)
+
+
+def test_state_that_is_given_to_a_frozen_weight_is_taken_in():
+    frozen = torch.ones(2, 2)
+    optimizer = clopt.torch.SGD([torch.ones(2, 2, requires_grad=True), frozen], momentum=0.5)
+    go(optimizer, 3).state[frozen] = {"momentum_buffer": torch.ones(2, 2)}
+    assert go(optimizer).state_nbytes == 2 * frozen.nbytes
+
+
+def test_offload_changes_the_weights_as_they_are_now():
+    def run(offload):
+        params, optimizer = make(clopt.torch.ScheduleFreeAdamW, offload=offload, ema_decay=0.5)
+        go(optimizer, 3)
+        params[0].detach().fill_(3)
+        with optimizer.averaged():
+            pass
+        params[1].detach().fill_(5)
+        optimizer.eval()
+        return params
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
