@@ -45,7 +45,7 @@ class Gradients:
     ) -> None:
         """With `among`, it looks only at the weights that have these indices."""
         self._params, self.labels = params, labels
-        self._among = range(len(params)) if among is None else among
+        self.among = range(len(params)) if among is None else among
         self._subsets: dict[tuple[int, ...], Gradients] = {}
         # The rest describes the gradients that were last checked.
         self._alike: Callable[..., bool] | None = None
@@ -73,7 +73,7 @@ class Gradients:
         """By index, the gradient of each weight that has one."""
         return {
             index: usable(self.labels[index], self._params[index], grad)
-            for index in self._among
+            for index in self.among
             if (grad := self._params[index].grad) is not None
         }
 
@@ -103,7 +103,7 @@ class Gradients:
         layouts = {index: views.layout(grad) for index, grad in grads.items()}
         self._layouts = tuple(map(layouts.get, range(len(self._params))))
         self._with = [self._params[index] for index in grads]
-        self._without = [self._params[index] for index in self._among if index not in grads]
+        self._without = [self._params[index] for index in self.among if index not in grads]
         self._indices, tensors = list(grads), list(grads.values())
         sized = {k: layout for k, layout in enumerate(layouts.values()) if layout.size}
         self._nonempty = np.array(list(sized), np.intp)

@@ -122,7 +122,12 @@ class TorchOptimizer(WorksWithGradScaler):
     def _step_bucket(self, params: Sequence[torch.Tensor]) -> None:
         """For gradient release: update these weights, and leave it to `step` to count the step."""
         with self._locked():
-            grads, _alive = self._gradients(parts := self._current(), params)
+            # To check all the state for each bucket would slow the backward pass.
+            parts = self._current(state=False)
+            indices = parts.weights.gradients.of(params).among
+            if any(parts.state.is_replaced(parts.entries, index) for index in indices):
+                parts.follow_state()
+            grads, _alive = self._gradients(parts, params)
             parts.stepper.step(grads, ends=False)
 
     def _gradients(self, parts: Parts, only: Sequence[torch.Tensor] | None) -> tuple[Any, object]:

@@ -115,16 +115,9 @@ class Parts(Owner):
         """With `leave_rates`, a rate in a tensor on the device stays there for kernels to read."""
         options, rates = [], {}
         for k, group in enumerate(self._optimizer.param_groups):
-            known, in_tensor = (
-                self.params.groups[k].options["lr"],
-                isinstance(group["lr"], torch.Tensor),
-            )
-            if (
-                leave_rates
-                and in_tensor
-                and not callable(known)
-                and (rate := self.backend.rate_array(group["lr"]))
-            ):
+            known = self.params.groups[k].options["lr"]
+            may_stay = leave_rates and isinstance(group["lr"], torch.Tensor) and not callable(known)
+            if may_stay and (rate := self.backend.rate_array(group["lr"])):
                 rates[k], group = rate, group | {"lr": known}
             options.append(self.options.of(group))
         self.stepper.rates = rates

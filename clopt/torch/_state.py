@@ -74,20 +74,23 @@ class VisibleState:
         """The entries in which someone has added, removed, replaced or reshaped a tensor."""
         if self._snapshot and self._snapshot.matches(state):
             return {}
-        self._snapshot, found = None, {}
-        for index, weight in enumerate(self._weights):
-            entry, shown = state.get(weight, {}), self._shown.get(index, {})
-            if entry.keys() & self._own_keys != shown.keys() or not all(
-                entry[key] is tensor and views.facts(views.local(tensor)) == facts
-                for key, (_, tensor, facts) in shown.items()
-            ):
-                found[index] = self.own_part(entry)
+        self._snapshot = None
+        indices = (k for k in range(len(self._weights)) if self.is_replaced(state, k))
+        found = {k: self.own_part(state.get(self._weights[k], {})) for k in indices}
         if not found:
             tensors = [
                 views.local(s.tensor) for each in self._shown.values() for s in each.values()
             ]
             self._snapshot = _Snapshot(state, tensors)
         return found
+
+    def is_replaced(self, state: State, index: int) -> bool:
+        """Whether `replaced` would list this weight."""
+        entry, shown = state.get(self._weights[index], {}), self._shown.get(index, {})
+        return entry.keys() & self._own_keys != shown.keys() or not all(
+            entry[key] is tensor and views.facts(views.local(tensor)) == facts
+            for key, (_, tensor, facts) in shown.items()
+        )
 
     def show(self, state: State, indices: Sequence[int]) -> None:
         """Give these weights entries for all their state that holds a value. This waits."""

@@ -598,3 +598,13 @@ def test_ctrl_c_never_steps_a_weight_twice():
         if ran < line:
             break
     assert line > 300
+
+
+def test_state_that_is_replaced_during_the_pass_but_before_its_update():
+    def run(release):
+        model, optimizer = train(*make(release=release))
+        weight = model.blocks[4][0].weight
+        weight.register_hook(lambda _: optimizer.state[weight].update(exp_avg=torch.ones(24, 24)))
+        return train(model, optimizer, [4])
+
+    assert_same(run(True), run(False))
