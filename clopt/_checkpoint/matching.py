@@ -111,14 +111,17 @@ def progress_in(params: Params, about: Saved | str | bytes) -> dict[str, Any]:
         }
 
 
+def groups_by_key(saved: object) -> dict[str, int]:
+    """The index of each tensor's group. Keys become strings, as JSON or YAML may have made them."""
+    groups = enumerate(field(saved, "param_groups", Sequence))
+    return {str(key): k for k, group in groups for key in field(group, "params", Sequence)}
+
+
 def match(params: Params, saved: Any) -> Checkpoint:
     field(saved, "state", Mapping)
-    for group in field(saved, "param_groups", Sequence):
-        field(group, "params", Sequence)
+    homes = groups_by_key(saved)
     saved = peers.translated(params, saved)
     states, groups = saved["state"], [_unpacked(params, each) for each in saved["param_groups"]]
-    # A trip through JSON or YAML may have made strings of the keys.
-    homes = {str(key): k for k, g in enumerate(groups) for key in g["params"]}
     entries = {str(key): entry for key, entry in states.items() if entry is not None}
     if len(groups) != len(params.groups):
         raise CheckpointError(

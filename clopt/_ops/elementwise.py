@@ -149,13 +149,22 @@ def add_reducing(
 
     Returns where those are, one after another, and how many.
     """
+    partials, each = add_each_reducing(plan, work, arithmetic, piece)
+    return partials, sum(count for _, count in each)
+
+
+def add_each_reducing(
+    plan: Plan, work: Sequence[tuple[Kernel, Job]], arithmetic: DType, piece: int = 0
+) -> tuple[View, list[tuple[View, int]]]:
+    """Like `add_reducing`, but in place of their number, it returns each job's place and count."""
     size = partial_bytes(arithmetic)
     counts = [-(-job.units // kernel.chunk) for kernel, job in work]
     (partials,) = plan.scratch([max(sum(counts), 1) * size])
-    placed, offset = [], 0
+    placed, each, offset = [], [], 0
     for (kernel, job), count in zip(work, counts, strict=True):
-        own = {kernel.operands[-1].name: View(partials.memory, offset)}
-        placed.append((kernel, job._replace(views=job.views | own)))
+        view = View(partials.memory, offset)
+        placed.append((kernel, job._replace(views=job.views | {kernel.operands[-1].name: view})))
+        each.append((view, count))
         offset += count * size
     add_all(plan, placed, piece)
-    return partials, sum(counts)
+    return partials, each

@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,11 +57,7 @@ def add_each_norm(plan: Plan, tensors: Sequence[View], arithmetic: DType) -> lis
     if not tensors:
         return []
     work = [_work(plan, tensor, arithmetic, "norm", False) for tensor in tensors]
-    partials, _ = elementwise.add_reducing(plan, work, arithmetic)
-    counts = [-(-job.units // kernel.chunk) for kernel, job in work]
-    starts = accumulate(counts[:-1], initial=0)
-    size = elementwise.partial_bytes(arithmetic)
-    return [(View(partials.memory, at * size), n) for at, n in zip(starts, counts, strict=True)]
+    return elementwise.add_each_reducing(plan, work, arithmetic)[1]
 
 
 def add_finished_norms(

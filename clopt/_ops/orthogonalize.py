@@ -190,10 +190,8 @@ def add_normalizers(
     plan: Plan, partials: Sequence[Partials], wide: DType, eps: float
 ) -> list[View]:
     """Add the launch that turns each matrix's partial norms into factors. Returns their views."""
-    operands, group = (
-        (Operand("eps", "scalar"), Operand("into", "scalar4", True)),
-        plan.profile.group_of(256),
-    )
+    operands = Operand("eps", "scalar"), Operand("into", "scalar4", True)
+    group = plan.profile.group_of(256)
     kernel = norm.combining("matrices/normalizer.cl.j2", "normalizer", wide, group, *operands)
     least = View((plan.device.constant(np.array([eps], wide)),))
     factors = plan.scratch([4 * wide.itemsize] * len(partials), 4 * wide.itemsize)

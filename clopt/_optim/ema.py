@@ -94,10 +94,7 @@ def _commit(
 ) -> None:
     params.device.refuse_capture()
     run = Run(planned(params.device, fill), bindings, {})
-    actions = params.backend.around(run.actions())
-    actions.append(partial(setattr, params, "set_aside", aside))
-    actions.append(partial(params.owner.weights_changed, params.all, None))
-    params.commit(actions, run.started)
+    params.commit_to_weights(run, partial(setattr, params, "set_aside", aside))
 
 
 def _averaged(params: Params) -> dict[int, Param]:

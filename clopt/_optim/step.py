@@ -53,6 +53,11 @@ class _Stages(NamedTuple):
 _NO_RESULT = StepResult(None)
 
 
+def _by_weight(grads: Sequence[Any] | Addresses) -> Sequence[object]:
+    """An item for each weight, which is None if that weight has no gradient."""
+    return grads.layouts if isinstance(grads, Addresses) else grads
+
+
 class Stepper:
     """Takes the steps of one `Params`. The caller first has that take up the user's edits."""
 
@@ -107,15 +112,13 @@ class Stepper:
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
         # A sum over all tensors has to be taken before any bucket can be updated.
-        if len(buckets := params.backend.buckets) <= 1 or self._updates.across:
+        if len(params.backend.buckets) <= 1 or self._updates.across:
             first = self._run(grads, _Stages(zeroes=bool(zero_grads)), grad_scale)
-            actions = params.backend.around(first.actions()) if buckets else first.actions()
+            actions = params.backend.around(first.actions())
         else:
             first = self._run(grads, _Stages(updates=False), grad_scale)
             actions = first.actions() + self._in_buckets(grads, grad_scale, zero_grads)
-        self._updates.numbers.update(
-            params, self.rates, 1.0 if self.clipping.active else grad_scale
-        )
+        self._update_numbers(grad_scale)
         verdict = first.result
         result = StepResult(verdict) if verdict else _NO_RESULT
         tried, last_verdict = progress.count
@@ -126,11 +129,16 @@ class Stepper:
             self._stall.note(verdict)
         return result
 
+    def _update_numbers(self, grad_scale: float) -> None:
+        """With clipping, the verdict's factor already includes `grad_scale`."""
+        factor = 1.0 if self.clipping.active else grad_scale
+        self._updates.numbers.update(self.params, self.rates, factor)
+
     def _in_buckets(self, grads: Any, grad_scale: float, zero_grads: bool) -> list[Action]:
-        actions, parts = [], _Stages(clips=False, zeroes=bool(zero_grads))
+        actions, stages = [], _Stages(clips=False, zeroes=bool(zero_grads))
         for indices, before, after in self.params.backend.buckets:
             own = list(map({k: grads[k] for k in indices}.get, range(len(grads))))
-            actions += [before, *self._run(own, parts, grad_scale).actions(), after]
+            actions += [before, *self._run(own, stages, grad_scale).actions(), after]
         return actions
 
     def set_max_norm(self, max_norm: float | None) -> None:
@@ -160,7 +168,7 @@ class Stepper:
         try:
             self._start_afresh()
             run = self._run(grads, _Stages(zeroes=bool(zero_grads), counts=True), grad_scale)
-            self._updates.numbers.update(params, self.rates, 1.0 if clipping.active else grad_scale)
+            self._update_numbers(grad_scale)
         finally:
             self._version = -1  # So the next step starts afresh too.
         verdict = Latest(
@@ -173,8 +181,7 @@ class Stepper:
         return result
 
     def _notice(self, grads: Any, result: StepResult) -> Action:
-        which = grads.layouts if isinstance(grads, Addresses) else grads
-        return partial(self.params.owner.weights_changed, which, result)
+        return partial(self.params.owner.weights_changed, _by_weight(grads), result)
 
     def change_mode(self, training: bool, template: str) -> None:
         """Change every weight by a rule that has no gradient and takes no step."""
@@ -198,10 +205,7 @@ class Stepper:
         )
         self._updates.numbers.update(params, self.rates, 1.0)
         run = Run(plan, self._updates.weights, {})
-        actions = params.backend.around(run.actions())
-        actions.append(partial(setattr, params.progress, "training", training))
-        actions.append(partial(params.owner.weights_changed, params.all, None))
-        params.commit(actions, run.started)
+        params.commit_to_weights(run, partial(setattr, params.progress, "training", training))
 
     def sources(self) -> list[tuple[Source, tuple[str, ...]]]:
         """The kernels of a step whose gradients are stored as the weights are."""
@@ -233,19 +237,20 @@ class Stepper:
         self._plans = PlanCache(params.device, addresses, params.occupied, buckets)
         self._version = params.version
 
-    def _run(self, grads: Sequence[Any] | Addresses, parts: _Stages, grad_scale: float) -> Run:
+    def _run(self, grads: Sequence[Any] | Addresses, stages: _Stages, grad_scale: float) -> Run:
         def fill(plan: Plan, views: list[View]) -> None:
-            each = grads.layouts if isinstance(grads, Addresses) else grads
-            present = [index for index, grad in enumerate(each) if grad is not None]
-            self._fill(plan, dict(zip(present, views, strict=True)), parts)
+            present = [index for index, grad in enumerate(_by_weight(grads)) if grad is not None]
+            self._fill(plan, dict(zip(present, views, strict=True)), stages)
 
-        gather = partial(self._gather, grads, parts)
-        purpose = parts, *self._updates.settings().values()
+        gather = partial(self._gather, grads, stages)
+        purpose = stages, *self._updates.settings().values()
         found = self._plans.find(purpose, grads, gather, fill, self.arrays_are_fixed)
         arguments = self.clipping.arguments(grad_scale)
         return Run(*found, arguments, self._updates.weights, *self.clipping.bindings)
 
-    def _gather(self, grads: Sequence[Any] | Addresses, parts: _Stages, bindings: Bindings) -> None:
+    def _gather(
+        self, grads: Sequence[Any] | Addresses, stages: _Stages, bindings: Bindings
+    ) -> None:
         arrays = grads.arrays(bindings.device) if isinstance(grads, Addresses) else grads
         described = []
         for param, array in zip(self.params.all, arrays, strict=True):
@@ -253,26 +258,26 @@ class Stepper:
             if array is not None:
                 label = weight.label.replace("params", "grads", 1)
                 described.append(
-                    grad := describe(bindings.device, label, array, writes=parts.zeroes)
+                    grad := describe(bindings.device, label, array, writes=stages.zeroes)
                 )
                 require_shape(grad, weight.layout.shape, "its weight")
-                bindings.add(grad, weight.layout.order, writes=parts.zeroes)
-            elif self._require_grads and parts.clips and not param.frozen:
+                bindings.add(grad, weight.layout.order, writes=stages.zeroes)
+            elif self._require_grads and stages.clips and not param.frozen:
                 raise ValueError(
                     f"{weight.label} has no gradient; give it one, or pass missing_grad='skip'"
                 )
         self.params.occupied.refuse(described, "pass a copy of the gradient")
 
-    def _fill(self, plan: Plan, grads: dict[int, View], parts: _Stages) -> None:
-        if parts.clips and self.clipping.active:
+    def _fill(self, plan: Plan, grads: dict[int, View], stages: _Stages) -> None:
+        if stages.clips and self.clipping.active:
             self.clipping.add(plan, self.params, grads, self._updates.widest)
-        if parts.updates and self._releases:
+        if stages.updates and self._releases:
             self._updates.add_gradient_norms(plan, grads)
             plan.scratch_only = len(plan.commands)
-        if parts.updates:
+        if stages.updates:
             verdict = self.clipping.verdict if self.clipping.active else None
             self._updates.add(plan, grads, self.params.progress.seed, verdict)
-        if parts.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
+        if stages.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
-        if parts.counts and self.graphs:
+        if stages.counts and self.graphs:
             self.graphs.add_count(plan)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from clopt._change import Action, Change
 from clopt._errors import Error
+from clopt._launch.run import Run
 from clopt._params import state
 from clopt._params.backend import Backend, Owner, SumAcross
 from clopt._params.groups import Group
@@ -56,6 +57,11 @@ class Params:
             self._change.make()
         finally:
             self.backend.reclaim()
+
+    def commit_to_weights(self, run: Run, record: Action) -> None:
+        """Commit a run that changes the weights outside a step. `record` notes their new form."""
+        notice = partial(self.owner.weights_changed, self.all, None)
+        self.commit([*self.backend.around(run.actions()), record, notice], run.started)
 
     def require_whole(self) -> None:
         if self._torn or self._change.torn:
@@ -183,7 +189,7 @@ class Params:
     ) -> Param:
         rule_if = partial(tensor_rule, self.declaration, structure, weight.layout.dtype)
         rule = rule_if(len(weight.layout.shape) >= 2)
-        require_suitable(weight.label, weight.layout, self.declaration, structure)
+        require_suitable(weight.label, weight.layout, self.declaration, structure, rule)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
         param = Param(weight, name, index, group, index, rule, states)
         self.owner.check(param, partial(rule_if, True))

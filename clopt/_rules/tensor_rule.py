@@ -198,11 +198,10 @@ def _require_iterable(section: Section, structure: Structure, matrix: bool) -> N
 
 
 def require_suitable(
-    label: str, layout: Layout, declaration: Declaration, structure: Structure
+    label: str, layout: Layout, declaration: Declaration, structure: Structure, rule: TensorRule
 ) -> None:
     """Raise ValueError if a group with this structure would train the weight wrongly."""
     shape, name = layout.shape, declaration.name
-    rule = tensor_rule(declaration, structure, layout.dtype, len(shape) >= 2)
     if rule.iteration and len(shape) == 3 and structure.stacked is None:
         declare = f'add "stacked": Hyper(False) to {name}.hyperparameters, and '
         raise ValueError(

@@ -14,7 +14,6 @@ from clopt._devices.card import UnavailableError
 from clopt._devices.driver import guard
 from clopt._errors import CheckpointError, Error
 from clopt._optim import ema
-from clopt._optim.capture import Graphs
 from clopt._optim.clipping import checked_max_norm
 from clopt._optim.optimizer import DEFAULT, Optimizer, require_constructed
 from clopt._optim.signature import Keywords
@@ -82,7 +81,7 @@ class TorchOptimizer(WorksWithGradScaler):
         self._lock = threading.RLock()
         self._parts: Parts | None = None  # None until the weights tell which device to open
         self._release: Release | None = None
-        self._old_graphs: list[tuple[Graphs, Parts]] = []  # They may still use those parts' memory.
+        self._retired: list[Parts] = []  # Graphs may still use their memory.
         self._schedules: options.Schedules = {}  # as they were last seen
         self._zero_group = self.last_step = None
 
@@ -161,7 +160,7 @@ class TorchOptimizer(WorksWithGradScaler):
             old.settled_header()
         self._parts = parts = self._new_parts()
         if old and old.stepper.graphs:
-            self._old_graphs.append((old.stepper.graphs, old))
+            self._retired.append(old)
             old.stepper.graphs.warn_if_stale(None)
         return parts
 
@@ -200,10 +199,9 @@ class TorchOptimizer(WorksWithGradScaler):
             self._parts.stepper.graphs.warn_if_stale(self._parts.params)
 
     def _require_no_stale_replay(self) -> None:
-        for graphs, _ in self._old_graphs:
-            graphs.require_no_stale_replay()
-        if self._parts and self._parts.stepper.graphs:
-            self._parts.stepper.graphs.require_no_stale_replay()
+        for parts in (*self._retired, self._parts):
+            if parts and parts.stepper.graphs:
+                parts.stepper.graphs.require_no_stale_replay()
 
     def _require_scalable(self) -> None:
         if self._release:

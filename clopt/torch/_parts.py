@@ -116,7 +116,7 @@ class Parts(Owner):
         options, rates = [], {}
         for k, group in enumerate(self._optimizer.param_groups):
             known = self.params.groups[k].options["lr"]
-            may_stay = leave_rates and isinstance(group["lr"], torch.Tensor) and not callable(known)
+            may_stay = leave_rates and not callable(known)
             if may_stay and (rate := self.backend.rate_array(group["lr"])):
                 rates[k], group = rate, group | {"lr": known}
             options.append(self.options.of(group))

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -39,8 +39,7 @@ def build_state_dict(
     if portable:
         keys = [key for group in groups for key in group["params"]]
         for index, arrays in save.entries(params, portable=True).items():
-            live = state.get(keys[index], {})
-            users_own = {key: live[key] for key in live.keys() - parts.state.own_part(live)}
+            users_own = parts.state.users_part(state.get(keys[index], {}))
             state[keys[index]] = _as_tensors(parts.weights.tensors[index], arrays) | users_own
     counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
     for entry in counted:
@@ -80,15 +79,14 @@ def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torc
 def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
     """Load a state dict into the core and into `groups`, or raise and change nothing."""
     weights, state = parts.weights, field(state_dict, "state", Mapping)
-    saved_groups = field(state_dict, "param_groups", Sequence)
-    keys = {str(key) for group in saved_groups for key in field(group, "params", Sequence)}
+    keys = matching.groups_by_key(state_dict)
     # torch lets a user keep more in `state`, beside the entries and inside them.
     others = {k: v for k, v in state.items() if str(k) not in keys and not _is_entry(parts, k, v)}
     state_dict = {**state_dict, "state": {k: state[k] for k in state.keys() - others}}
     saved = matching.match(parts.params, state_dict)
     entries = {index: parts.state.own_part(entry) for index, entry in saved.entries.items()}
     for index, entry in saved.entries.items():
-        if extra := {key: value for key, value in entry.items() if key not in entries[index]}:
+        if extra := parts.state.users_part(entry):
             others[weights.tensors[index]] = extra
     actions: list[Action] = [parts.entries.clear, partial(parts.entries.update, others)]
     shared_states = parts.params.declaration.shared_states

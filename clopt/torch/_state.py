@@ -70,6 +70,10 @@ class VisibleState:
         """The entry without what a user keeps in it beside the optimizer's state."""
         return {key: views.local(value) for key, value in entry.items() if key in self._own_keys}
 
+    def users_part(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """The rest of the entry."""
+        return {key: value for key, value in entry.items() if key not in self._own_keys}
+
     def replaced(self, state: State) -> dict[int, dict[str, Any]]:
         """The entries in which someone has added, removed, replaced or reshaped a tensor."""
         if self._snapshot and self._snapshot.matches(state):
@@ -101,7 +105,7 @@ class VisibleState:
             held = core_state.held(self._params.device, params)
         for param, (step, keys) in zip(params, held, strict=True):
             weight, shown = self._weights[param.index], self._entry(param, step, keys)
-            others = {k: v for k, v in state.get(weight, {}).items() if k not in self._own_keys}
+            others = self.users_part(state.get(weight, {}))
             if shown or others:
                 state[weight] = {key: each.tensor for key, each in shown.items()} | others
             else:
@@ -124,9 +128,8 @@ class VisibleState:
             tensor, weight = self._tensor(array, view), self._weights[param.index]
             visible = sharding.like(weight, tensor) if array.per == 1 else tensor
             entry[key] = _Shown(source, visible, views.facts(tensor))
-        if param.is_packed(
-            keys
-        ):  # A new one each time, as a loader may have written into the last.
+        if param.is_packed(keys):
+            # A new one each time, as a loader may have written into the last.
             tensor = torch.from_numpy(core_state.saved_layout(param.weight.layout))
             entry[LAYOUT] = _Shown(None, tensor, views.facts(tensor))
         return entry
@@ -153,9 +156,8 @@ class VisibleState:
         self.show(state, indices)
         self._complete.clear()
         arrays = [array for param in self._params.all for array in param.arrays.values()]
-        for buffer in self._arenas.keys() - {
-            buffer for _, view in arrays for buffer in view.memory
-        }:
+        in_use = {buffer for _, view in arrays for buffer in view.memory}
+        for buffer in self._arenas.keys() - in_use:
             del self._arenas[buffer]
 
     @torch.inference_mode(False)

@@ -177,9 +177,10 @@ class Weights:
             every = {k: views.local(self.tensors[k]) for k in self.trained} | weights
             views.refuse_ties((label_of(names, k), weight) for k, weight in every.items())
         self._distributed |= any(map(views.is_distributed, chosen.values()))
-        self._sharded = {
-            k: p for k, p in {**self._sharded, **chosen}.items() if sharding.is_sharded(p)
-        }
+        for index, param in chosen.items():
+            self._sharded.pop(index, None)  # A group that was refused may have had this index.
+            if sharding.is_sharded(param):
+                self._sharded[index] = param
         return self._backend.weight_arrays(weights)
 
     def require_shardable(self, param: Param, as_matrix: Callable[[], TensorRule], by: str) -> None:

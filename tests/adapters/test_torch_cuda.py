@@ -47,9 +47,8 @@ def test_the_stream_gives_the_bits_of_the_opencl_queue(name, format):
     results = [tensor.cpu().flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors]
     assert results == list(map(bits, arrays))
     assert results[0] != weights[0].tobytes()
-    assert frozen(save.entries(optimizer._parts.params, False)) == frozen(
-        core.state_dict()["state"]
-    )
+    saved = save.state_dict(optimizer._parts.params, [{}], portable=False)
+    assert frozen(saved) == frozen(core.state_dict())
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -281,9 +280,8 @@ def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, wor
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
     contexts, real = [], cl.Context
     monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
-    monkeypatch.setattr(
-        "clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__
-    )  # with no modules yet
+    # A card with no modules yet.
+    monkeypatch.setattr("clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__)
     monkeypatch.setenv("CLOPT_CACHE_DIR", str(tmp_path))
     gc.disable()
     try:

@@ -121,9 +121,10 @@ class Release:
         step = self._step or self._open()
         if id(param) not in self._hooks:  # It has been taken out of its group.
             return
-        step.stream = _stream(param) if step.stream is None else step.stream
+        stream = _stream(param)
+        step.stream = stream if step.stream is None else step.stream
         # Another stream's gradient is only sure to be there once the whole pass is over.
-        if _stream(param) == step.stream and id(param) not in step.bucket:
+        if stream == step.stream and id(param) not in step.bucket:
             # Before this one joins it, as a user's own hook may yet want this gradient.
             if step.bucket and step.nbytes >= self._bucket_bytes:
                 self._update_bucket(step)
