@@ -67,6 +67,7 @@ def _adapted(device: torch.device, step: Step, wait: Run) -> Trial:
     in_graph = step.through == "graph"
     optimizer = kind(params, offload=step.through == "offload", capturable=in_graph, **step.options)
     nbytes = traffic(step, optimizer.state_nbytes)
+    optimizer.state_dict()  # As in any run that saves, steps then look for edits of the state.
     if in_graph:
         optimizer.step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -30,6 +30,7 @@ from clopt.torch._keywords import OWN_KEYWORDS, positional_names, split_argument
 from clopt.torch._parts import Parts
 from clopt.torch._release import limits
 from clopt.torch._release.hooks import Release, take_over
+from clopt.torch._state import State, UnreadState
 from clopt.torch._weights import (
     all_params,
     is_filled,
@@ -67,6 +68,7 @@ class TorchOptimizer(WorksWithGradScaler):
         super().__init__(
             dotted(params).items() if isinstance(params, Mapping) else params, defaults
         )
+        self.state = UnreadState(self.state)
         if self._has_lazy_parameters():
             declaration = self._kind._declaration
             for group in self.param_groups:
@@ -123,7 +125,7 @@ class TorchOptimizer(WorksWithGradScaler):
         with self._locked():
             # To check all the state for each bucket would slow the backward pass.
             parts = self._current(state=False)
-            indices = parts.weights.gradients.of(params).among
+            indices = parts.weights.gradients.of(params).among if parts.state_was_read else ()
             if any(parts.state.is_replaced(parts.entries, index) for index in indices):
                 parts.follow_state()
             grads, _alive = self._gradients(parts, params)
@@ -166,7 +168,7 @@ class TorchOptimizer(WorksWithGradScaler):
 
     def _new_parts(self) -> Parts:
         params, names = all_params(self.param_groups), names_of(self.param_groups)
-        trained = trained_among(params, self.state)
+        trained = trained_among(params, self._entries())
         trained = trained or [index for index, param in enumerate(params) if is_filled(param)]
         require_filled(params, names, trained)
         where = views.local(params[trained[0]]).device if trained else torch.device("cpu")
@@ -302,14 +304,22 @@ class TorchOptimizer(WorksWithGradScaler):
         """As torch's. On a card, reading it waits for the last step."""
         if "state" not in vars(self):  # A wrapper, such as Lightning's, then passes the read on.
             raise AttributeError("state")
+        if isinstance(state := vars(self)["state"], UnreadState):
+            self.state = state = state.data
         if self._parts:
             with self._lock:  # Not `_locked`: a forked child may read, if that needs no device.
                 self._parts.show_all()
-        return vars(self)["state"]
+        return state
 
     @state.setter
     def state(self, state: Any) -> None:
         vars(self)["state"] = state
+
+    def _entries(self) -> State:
+        """`state` for clopt's own use, which neither waits nor counts as a read."""
+        if (state := vars(self).get("state")) is None:  # a wrapper, which passes the read on
+            state = self.state
+        return state.entries if isinstance(state, UnreadState) else state
 
     @property
     def lr(self) -> float:

@@ -24,7 +24,7 @@ from clopt.torch import _sharding as sharding
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._header import HEADER, VisibleHeader
 from clopt.torch._options import Options
-from clopt.torch._state import State, VisibleState
+from clopt.torch._state import State, UnreadState, VisibleState
 from clopt.torch._weights import Weights, trained_among
 
 
@@ -63,9 +63,13 @@ class Parts(Owner):
 
     @property
     def entries(self) -> State:
-        """`optimizer.state`, without the wait that reading the attribute may bring."""
-        state: State = self._optimizer.__dict__["state"]
+        state: State = self._optimizer._entries()
         return state
+
+    @property
+    def state_was_read(self) -> bool:
+        state = self._optimizer.__dict__["state"]
+        return not isinstance(state, UnreadState) or state.was_read
 
     def follow_weights(self) -> bool:
         """Returns False if the weights have changed so much that new parts are needed."""
@@ -130,7 +134,8 @@ class Parts(Owner):
         """
         groups = self._optimizer.param_groups
         self.header.follow_shared_state(groups)
-        if replaced := self.state.replaced(self.entries):
+        may_differ = inherits or self.state_was_read
+        if replaced := self.state.replaced(self.entries) if may_differ else {}:
             self.show_all()
         header, progress = groups[0].get(HEADER), None
         is_load = inherits or self._is_load(replaced)

@@ -1,10 +1,13 @@
 """`optimizer.state`: real tensors that view the core's state, and that anyone may replace.
 
 torch's distributed wrappers and checkpoints read and write `state` directly. If it were a copy,
-or empty, a resume through them would be silently wrong. So every step looks for replaced tensors.
+or empty, a resume through them would be silently wrong. So once anyone has read or saved it, every
+step looks for replaced tensors.
 """
 
+import copy
 import weakref
+from collections import UserDict
 from collections.abc import KeysView, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -25,6 +28,28 @@ from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 
 State = MutableMapping[torch.Tensor, Any]
+
+
+class UnreadState(UserDict[torch.Tensor, Any]):
+    """Holds `optimizer.state` in the optimizer's `__dict__`, until the attribute is first read.
+
+    Nobody can replace a tensor that they have not seen, so until then steps need not look. It is
+    a mapping itself, for code that goes to the `__dict__`, and then notes that it was read.
+    """
+
+    def __init__(self, entries: State) -> None:
+        self.entries, self.was_read = entries, False
+
+    @property
+    def data(self) -> State:  # type: ignore[override]
+        self.was_read = True
+        return self.entries
+
+    def __getitem__(self, weight: torch.Tensor) -> Any:
+        return self.data[weight]  # It is a defaultdict.
+
+    def copy(self) -> Any:
+        return copy.copy(self.data)
 
 
 class _Shown(NamedTuple):

@@ -92,6 +92,49 @@ def test_state_is_followed_however_it_was_reached(way):
     assert weight.tolist() == [-1] * 3
 
 
+def _by_a_hook(optimizer):
+    seen = []
+    with optimizer.register_state_dict_post_hook(lambda _, saved: seen.append(saved["state"][0])):
+        optimizer.state_dict()
+    return seen[0]
+
+
+def _by_assigning(optimizer):
+    vars(optimizer)["state"] = {optimizer.param_groups[0]["params"][0]: (entry := {"step": 1})}
+    entry["momentum_buffer"] = torch.zeros(3)
+    optimizer.step()
+    return next(iter(vars(optimizer)["state"].values()))
+
+
+def _by_a_twin(optimizer):
+    vars(twin := object.__new__(type(optimizer))).update(vars(optimizer))
+    return next(iter(twin.state.values()))
+
+
+FIRST_READS = {
+    "the attribute": lambda optimizer: next(iter(optimizer.state.values())),
+    "vars": lambda optimizer: next(iter(vars(optimizer)["state"].values())),
+    "a copy of vars": lambda optimizer: dict(vars(optimizer)["state"]).popitem()[1],
+    "its own copy": lambda optimizer: vars(optimizer)["state"].copy().popitem()[1],
+    "__getstate__": lambda optimizer: next(iter(optimizer.__getstate__()["state"].values())),
+    "a hook": _by_a_hook,
+    "a twin": _by_a_twin,
+    "assigning": _by_assigning,
+}
+
+
+@pytest.mark.parametrize("way", FIRST_READS)
+def test_state_is_followed_from_the_first_read_on(way):
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer, weight.grad = clopt.torch.SGD([weight], lr=1, momentum=0.5), torch.zeros(3)
+    optimizer.step()
+    entry = FIRST_READS[way](optimizer)
+    optimizer.step()
+    entry["momentum_buffer"] = torch.full((3,), 2.0)
+    optimizer.step()
+    assert weight.tolist() == [-1] * 3
+
+
 def test_a_class_of_the_users_may_have_zeros_name():
     class ZeroRedundancyOptimizer:
         def __init__(self, params):

@@ -145,7 +145,7 @@ class Release:
         step.states |= {id(param): self._state_versions(param) for param in params}
 
     def _state_versions(self, param: Tensor) -> object:
-        return edits.state_versions(vars(self._optimizer)["state"].get(param, {}))
+        return edits.state_versions(self._optimizer._entries().get(param, {}))
 
     def note_update(self, updated: Iterable[tuple[int, Tensor, str]], norms: Any) -> None:
         """Put stand-ins in their gradients' places, and close the step if they were its last.
