@@ -5,6 +5,7 @@ from functools import cache
 
 import pyopencl as cl
 import pytest
+from every_program import every_program  # noqa: F401
 from hypothesis import settings
 from support import can_offload
 
@@ -19,7 +20,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if "CLOPT_CACHE_DIR" in os.environ:
         return
-    if clopt.default_queue().device.platform.name == POCL:
+    on_pocl = clopt.default_queue().device.platform.name == POCL
+    if on_pocl and "CLOPT_TEST_VENDORS" not in os.environ:
         # Workers share PoCL's own cache. To fill ours too makes each build half as long again.
         os.environ["CLOPT_CACHE_DIR"] = os.devnull
     else:

@@ -4,8 +4,9 @@ import pytest
 from support import can_offload, python
 
 import clopt
-from clopt._cli import known_answers
+from clopt import _known_answers as known_answers
 from clopt._cli.bench import line
+from clopt._cli.devices import torch_cards
 from clopt._cli.main import main
 
 
@@ -24,7 +25,9 @@ def test_check_passes_and_can_fail(capsys, monkeypatch):
     assert "0 failed" in capsys.readouterr().out
     monkeypatch.setattr(clopt, "grad_norm", lambda _: 1.0)
     assert main(["check"]) == 1
-    assert f"{len(known_answers.FAMILIES) - 1} passed, 1 failed" in capsys.readouterr().out
+    cards = len(torch_cards())  # Each has the self-check too.
+    passed = (len(known_answers.FAMILIES) - 1) * (1 + cards) + cards
+    assert f"{passed} passed, {1 + cards} failed" in capsys.readouterr().out
 
 
 def test_source(capsys):

@@ -109,7 +109,7 @@ LAYERS = [
     {"_checkpoint"},
     {"_optim"},
     {"_adapters", "__init__"},
-    {"_tinygrad", "_mpi"},
+    {"_tinygrad", "_mpi", "_known_answers"},
     {"torch", "tinygrad", "mpi"},
     {"_bench"},
     {"_cli"},

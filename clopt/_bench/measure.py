@@ -43,23 +43,28 @@ def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
 
 
 class Bench:
-    def __init__(self, queue: cl.CommandQueue, rounds: int, shrink: int, peers: bool) -> None:
+    def __init__(
+        self, queue: cl.CommandQueue | None, card: Any, rounds: int, shrink: int, peers: bool
+    ) -> None:
+        """It times on the queue's device, or if that is None, through torch on the `card`."""
         self._queue, self._rounds, self._peers = queue, rounds, peers
-        device = queue.device
-        self.about: dict[str, Any] = {
-            "device": device.name,
-            "platform": device.platform.version,
-            "driver": device.driver_version,
-            "python": platform.python_version(),
-            "clopt": clopt.__version__,
-        }
-        self._torch_device = None
-        if peers and find_spec("torch"):
+        self._torch_device = card
+        self.about: dict[str, Any] = {"python": platform.python_version()}
+        self.about["clopt"] = clopt.__version__
+        if card or (peers and find_spec("torch")):
             from clopt._bench import peers as torch_peers
 
-            self._torch_device = torch_peers.torch_device(device)
             self.about["torch"] = torch_peers.version()
-        copies = ours.copies(queue, gpt2(shrink * (4 if is_cpu(device) else 1)))
+        if queue is None:
+            self.about |= torch_peers.facts(card)
+            copies = [torch_peers.copy(card, gpt2(shrink))]
+        else:
+            device = queue.device
+            self.about |= {"device": device.name, "platform": device.platform.version}
+            self.about["driver"] = device.driver_version
+            copies = ours.copies(queue, gpt2(shrink * (4 if is_cpu(device) else 1)))
+            if "torch" in self.about:
+                self._torch_device = torch_peers.torch_device(device)
         fastest = min(ms for ms, _ in medians(copies, rounds))
         self.about["copy_gb_per_s"] = copies[0].nbytes / fastest / 1e6
 
@@ -77,7 +82,7 @@ class Bench:
             yield row | self._busy(iteration, row["peers_ms"])
 
     def _busy(self, iteration: Iteration, peers: Iterable[str]) -> dict[str, Any]:
-        if self._torch_device is None or self._torch_device.type != "cuda":
+        if self._torch_device is None or self._torch_device.type == "cpu":
             return {}
         from clopt._bench import training
 
@@ -100,17 +105,21 @@ class Bench:
     def _trials(self, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
         """A trial for each contender, or none if the adapter's framework cannot use this device."""
         if (through := workload.through) == "tinygrad":
-            if not (self._peers and find_spec("tinygrad")):
+            if not (self._queue and self._peers and find_spec("tinygrad")):
                 return {}
             from clopt._bench import tinygrad_peer
 
             return tinygrad_peer.trials(self._queue, workload)
+        if not (through or self._queue):
+            return {}
         trials = {}
         if self._torch_device is not None:
             from clopt._bench import peers
 
             trials = peers.trials(self._torch_device, workload, compiles)
-        return trials if through else trials | {"clopt": ours.trial(self._queue, workload)}
+        if self._queue and not through:
+            trials["clopt"] = ours.trial(self._queue, workload)
+        return {name: trial for name, trial in trials.items() if self._peers or name == "clopt"}
 
     def _row(self, workload: Workload, own: Trial, others: dict[str, Trial]) -> dict[str, Any]:
         (ms, host_ms), *theirs = medians([own, *others.values()], self._rounds)

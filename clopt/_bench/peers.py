@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -11,10 +12,12 @@ import pyopencl as cl
 import torch
 
 from clopt._bench.ours import Trial, traffic
-from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Step
+from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Shapes, Step
 from clopt._devices.choice import cpu_queue
 from clopt._devices.profile import is_cpu
 from clopt._errors import DeviceError
+from clopt.torch._backends.stream import card_at
+from clopt.torch._backends.vendors import VENDORS, cards
 
 Run = Callable[[], object]
 
@@ -23,12 +26,27 @@ def torch_device(device: cl.Device) -> torch.device | None:
     """The same processor as torch knows it, if it does."""
     if is_cpu(device):
         return torch.device("cpu")
-    for index in range(torch.cuda.device_count()):
-        properties = torch.cuda.get_device_properties(index)
+    for card in cards():
+        properties = module_of(card).get_device_properties(card)
         # AMD's OpenCL names a card by its architecture.
         if device.name in (properties.name, getattr(properties, "gcnArchName", None)):
-            return torch.device("cuda", index)
+            return card
     return None
+
+
+def module_of(card: torch.device) -> Any:
+    """`torch.cuda` or `torch.xpu`."""
+    return VENDORS[card.type].module
+
+
+def facts(card: torch.device) -> dict[str, str]:
+    return card_at(card).facts
+
+
+def copy(card: torch.device, shapes: Shapes) -> Trial:
+    """A large copy by torch, which is the ceiling where there is no OpenCL queue."""
+    source = torch.randn(sum(map(math.prod, shapes)), device=card)
+    return Trial(partial(source.clone().copy_, source), waiter(card), 2 * source.nbytes)
 
 
 def version() -> str:
@@ -36,14 +54,17 @@ def version() -> str:
 
 
 def waiter(device: torch.device) -> Run:
-    return partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    return (
+        partial(module_of(device).synchronize, device) if device.type in VENDORS else lambda: None
+    )
 
 
 def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
     wait = waiter(device)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    elif workload.through == "graph":
+    if device.type in VENDORS:
+        module_of(device).set_device(device)
+        module_of(device).empty_cache()
+    if workload.through == "graph" and device.type != "cuda":
         return {}
     if workload.through == "offload":
         try:

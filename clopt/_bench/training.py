@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import clopt.torch
 from clopt._bench import models
 from clopt._bench.ours import Trial
-from clopt._bench.peers import Run, waiter
+from clopt._bench.peers import Run, module_of, waiter
 from clopt._bench.workloads import Head, Iteration
 
 LinearLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -32,11 +32,11 @@ def measured(
     for name, build in _contenders(device, workload):
         try:
             runs[name], figures[name] = (
-                _on_card(device, build) if device.type == "cuda" else (build(), {})
+                (build(), {}) if device.type == "cpu" else _on_card(device, build)
             )
         except torch.OutOfMemoryError:
             warnings.warn(f"{workload.name}: {name} does not fit beside the others", stacklevel=1)
-    count = _IN_A_ROW if device.type == "cuda" else 1
+    count = 1 if device.type == "cpu" else _IN_A_ROW
     trials = [Trial(partial(_repeat, run, count), waiter(device)) for run in runs.values()]
     for own, (ms, host_ms) in zip(figures.values(), medians(trials), strict=True):
         own |= {"ms": ms / count, "host_ms": host_ms / count}
@@ -51,15 +51,16 @@ def _repeat(run: Run, count: int) -> None:
 def _on_card(device: torch.device, build: Callable[[], Run]) -> tuple[Run, dict[str, float]]:
     """Build a run on the card. Returns it with its peak of memory."""
     gc.collect()
-    torch.cuda.set_device(device)
-    torch.cuda.empty_cache()
-    allocated = torch.cuda.memory_allocated()
+    module = module_of(device)
+    module.set_device(device)
+    module.empty_cache()
+    allocated = module.memory_allocated()
     (run := build())()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    module.empty_cache()
+    module.reset_peak_memory_stats()
     _repeat(run, _IN_A_ROW)
-    torch.cuda.synchronize()
-    return run, {"peak_mib": (torch.cuda.max_memory_allocated() - allocated) / 2**20}
+    module.synchronize()
+    return run, {"peak_mib": (module.max_memory_allocated() - allocated) / 2**20}
 
 
 def busy(device: torch.device, workload: Iteration, names: Container[str]) -> dict[str, float]:
@@ -68,14 +69,15 @@ def busy(device: torch.device, workload: Iteration, names: Container[str]) -> di
     Call it after all timing: once the profiler has run, each launch takes the host longer.
     """
     contenders = _contenders(device, workload)
-    return {name: _busy(_on_card(device, build)[0]) for name, build in contenders if name in names}
+    chosen = ((name, build) for name, build in contenders if name in names)
+    return {name: _busy(device, _on_card(device, build)[0]) for name, build in chosen}
 
 
-def _busy(run: Run) -> float:
-    cuda = torch.profiler.ProfilerActivity.CUDA
-    with torch.profiler.profile(activities=[cuda], acc_events=True) as profile:
+def _busy(device: torch.device, run: Run) -> float:
+    on_card = getattr(torch.profiler.ProfilerActivity, device.type.upper())
+    with torch.profiler.profile(activities=[on_card], acc_events=True) as profile:
         _repeat(run, _IN_A_ROW)
-        torch.cuda.synchronize()
+        waiter(device)()
     work = [event for event in profile.key_averages() if not event.is_user_annotation]
     return float(sum(event.self_device_time_total for event in work)) / 1e3 / _IN_A_ROW
 

@@ -11,7 +11,8 @@ import clopt
 from clopt import _checks
 from clopt._bench.measure import Bench
 from clopt._bench.workloads import suites
-from clopt._devices.driver import guard
+from clopt._cli.devices import torch_cards
+from clopt._devices import driver
 from clopt._devices.profile import is_cpu
 
 _COLUMNS = "{:<38} {:>8} {:>8} {:>6} {:>8}  {}"
@@ -19,8 +20,11 @@ _COLUMNS = "{:<38} {:>8} {:>8} {:>6} {:>8}  {}"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = [*suites(cpu=True, shrink=1), "all"]
-    parser.add_argument("--suite", choices=names, default="main", help="default: main")
+    parser.add_argument("--suite", choices=names, help="default: main, or for a card, adapters")
     parser.add_argument("--only", metavar="TEXT", default="", help="workloads named with this")
+    parser.add_argument(
+        "--device", metavar="NAME", help="time through torch alone, on a card such as cuda or xpu:1"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     parser.add_argument(
         "--plot",
@@ -42,18 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
     if arguments.plot and not Path(arguments.plot).parent.is_dir():
         raise ValueError(f"--plot: there is no folder {Path(arguments.plot).parent}")
-    queue = clopt.default_queue()
+    card = _card(arguments.device)
+    queue = None if card else clopt.default_queue()
+    suite_name = arguments.suite or ("adapters" if card else "main")
     workloads = [
         workload
-        for name, suite in suites(is_cpu(queue.device), shrink).items()
+        for name, suite in suites(bool(queue and is_cpu(queue.device)), shrink).items()
         for workload in suite
-        if arguments.suite in (name, "all") and arguments.only.lower() in workload.name.lower()
+        if suite_name in (name, "all") and arguments.only.lower() in workload.name.lower()
     ]
     if not workloads:
-        raise ValueError(f"no workload of the suite {arguments.suite} matches {arguments.only!r}")
+        raise ValueError(f"no workload of the suite {suite_name} matches {arguments.only!r}")
     rows = []
-    with guard:
-        bench = Bench(queue, rounds, shrink, peers=not arguments.no_peers)
+    with driver.guard:
+        bench = Bench(queue, card, rounds, shrink, peers=not arguments.no_peers)
         if not arguments.json:
             print("{device}: a copy moves {copy_gb_per_s:.0f} GB/s\n".format(**bench.about))
             print(
@@ -70,6 +76,18 @@ def run(arguments: argparse.Namespace) -> int:
 
         plot(bench.about, rows, arguments.plot)
     return 0
+
+
+def _card(name: str | None) -> Any:
+    """The card of this name. With no name and no OpenCL device, torch's first card, if any."""
+    if not name:
+        return None if driver.devices() else next(iter(torch_cards()), None)
+    cards = torch_cards()
+    for card in cards:
+        if name in (str(card), card.type):
+            return card
+    known = ", ".join(map(str, cards)) or "none"
+    raise ValueError(f"--device: torch has no card {name}. Its cards: {known}")
 
 
 def line(row: Mapping[str, Any]) -> str:

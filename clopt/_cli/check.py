@@ -1,19 +1,23 @@
-"""Run each family of kernels on this device against known answers."""
+"""Run each family of kernels against known answers, on the default device and on torch's cards."""
 
 import argparse
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 import clopt
-from clopt._cli.devices import facts
-from clopt._cli.known_answers import FAMILIES, Pairs
-from clopt._devices.profile import profile_of
+from clopt._cli.devices import facts, torch_cards
+from clopt._devices import driver
+from clopt._devices.device import Device
+from clopt._devices.opencl import device_of
+from clopt._known_answers import FAMILIES, Family, fault_in
 
-_TOLERANCE = 1e-5
+_Test = Callable[[], str | None]  # It returns the fault, if there is one.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,39 +25,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = clopt.default_queue().device
     versions = (
         f"Python {platform.python_version()}, pyopencl {cl.VERSION_TEXT}, NumPy {np.__version__}"
     )
-    about = {"clopt": f"{clopt.__version__} on {versions}", "system": platform.platform()}
-    for label, value in (about | {"device": device.name} | facts(device)).items():
+    _show({"clopt": f"{clopt.__version__} on {versions}", "system": platform.platform()})
+    cards = torch_cards()
+    results: list[bool] = []
+    if driver.devices() or not cards:  # Cards need no OpenCL driver.
+        queue = clopt.default_queue()
+        _show({"device": queue.device.name} | facts(queue.device))
+        results += _run_families(device_of(queue))
+    for where in cards:
+        results += _run_on_card(where)
+    print(f"{sum(results)} passed, {results.count(False)} failed")
+    return int(not all(results))
+
+
+def _run_on_card(where: Any) -> Iterator[bool]:
+    from clopt.torch._backends import self_check
+    from clopt.torch._backends.stream import TorchStream, card_at
+
+    try:
+        card = card_at(where)
+    except clopt.DeviceError as error:
+        print(f"{where} FAILED: {error}\n")
+        yield False
+        return
+    _show({"through torch": str(where)} | self_check.report(card))
+    stream = TorchStream(card, where)
+    yield _run("self-check", partial(self_check.first_fault, stream, where))
+    yield from _run_families(stream)
+
+
+def _run_families(device: Device) -> Iterator[bool]:
+    for name, family in FAMILIES.items():
+        if name == "float64" and not device.profile.fp64:
+            print(f"{name:<24}not supported by this device")
+        else:
+            yield _run(name, partial(_fault_of, family, device))
+    print()
+
+
+def _fault_of(family: Family, device: Device) -> str | None:
+    try:
+        return fault_in(family(device))
+    except cl.Error as error:
+        return str(error)
+
+
+def _run(name: str, test: _Test) -> bool:
+    # The name comes first, so that the report shows where a driver crashed.
+    print(f"{name:<24}", end="", flush=True)
+    start, fault = time.perf_counter(), test()
+    print(f"FAILED: {fault}" if fault else f"ok  {time.perf_counter() - start:.1f} s")
+    return not fault
+
+
+def _show(lines: Mapping[str, str]) -> None:
+    for label, value in lines.items():
         print(f"{label:<16}{value}")
     print()
-    passed = failed = 0
-    for name, family in FAMILIES.items():
-        # The name comes first, so that the report shows where a driver crashed.
-        print(f"{name:<24}", end="", flush=True)
-        if name == "float64" and not profile_of(device).fp64:
-            print("not supported by this device")
-            continue
-        start = time.perf_counter()
-        fault = _fault(family)
-        print(f"FAILED: {fault}" if fault else f"ok  {time.perf_counter() - start:.1f} s")
-        passed, failed = passed + (not fault), failed + bool(fault)
-    print(f"\n{passed} passed, {failed} failed")
-    return int(failed > 0)
-
-
-def _fault(family: Callable[[], Pairs]) -> str | None:
-    try:
-        for pair in family():
-            got, wanted = np.broadcast_arrays(*(np.array(x, np.float64, ndmin=1) for x in pair))
-            if (wrong := np.flatnonzero(~np.isclose(got, wanted, _TOLERANCE, 0))).size:
-                at = wrong[0]
-                return (
-                    f"{wrong.size} of {got.size} values are wrong; "
-                    f"at {at}, {got.flat[at]} in place of {wanted.flat[at]}"
-                )
-    except (clopt.Error, cl.Error) as error:
-        return str(error)
-    return None

@@ -1,13 +1,16 @@
-"""List the OpenCL devices, what each supports, and which is the default."""
+"""List the OpenCL devices and torch's cards, what each supports, and which is the default."""
 
 import argparse
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
 
 import pyopencl as cl
 
 import clopt
 from clopt._devices import driver
 from clopt._devices.choice import working_queue_on
-from clopt._devices.profile import is_cpu, profile_of
+from clopt._devices.profile import Profile, is_cpu, profile_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,17 +24,49 @@ def run(arguments: argparse.Namespace) -> int:
         default, failure = None, error
     for key, device in driver.devices().items():
         print(f"{key}  {device.name}{'  (default)' * (device == default)}")
-        for label, value in facts(device).items():
-            print(f"     {label:<16}{value}")
+        _show(facts(device))
         try:
             working_queue_on(device)
         except clopt.DeviceError as error:
-            print(f"     {'does not work':<16}{str(error).splitlines()[0]}")
+            _show({"does not work": str(error).splitlines()[0]})
         print()
-    if failure:
+    if default:
+        print("Choose another with PYOPENCL_CTX=<platform>:<device>, as numbered above.\n")
+    working = [_show_card(where) for where in torch_cards()]
+    if failure and (driver.devices() or not any(working)):  # Cards need no OpenCL driver.
         raise failure
-    print("Choose another with PYOPENCL_CTX=<platform>:<device>, as numbered above.")
     return 0
+
+
+def torch_cards() -> list[Any]:
+    if not find_spec("torch"):
+        return []
+    from clopt.torch._backends.vendors import cards
+
+    return cards()
+
+
+def _show_card(where: Any) -> bool:
+    """Returns whether clopt could open it."""
+    from clopt.torch._backends.stream import card_at
+
+    print(f"{where}  through torch")
+    try:
+        card = card_at(where)
+    except clopt.DeviceError as error:
+        _show({"does not work": f"{error}\n"})
+        return False
+    _show(card.facts | {"dtypes": f"{_dtypes(card.profile)}\n"})
+    return True
+
+
+def _show(lines: Mapping[str, str]) -> None:
+    for label, value in lines.items():
+        print(f"     {label:<16}{value}")
+
+
+def _dtypes(profile: Profile) -> str:
+    return "float32, float16, bfloat16" + (", float64" if profile.fp64 else "")
 
 
 def facts(device: cl.Device) -> dict[str, str]:
@@ -43,6 +78,6 @@ def facts(device: cl.Device) -> dict[str, str]:
         "kind": f"{kind}, {device.max_compute_units} compute units",
         "memory": f"{device.global_mem_size / 2**30:.1f} GiB, "
         f"at most {profile.max_buffer / 2**30:.1f} GiB in a buffer",
-        "dtypes": "float32, float16, bfloat16" + ", float64" * profile.fp64,
+        "dtypes": _dtypes(profile),
         "NumPy arrays": "used in place" if profile.uses_host_memory else "copied in and out",
     }

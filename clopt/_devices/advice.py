@@ -55,5 +55,6 @@ def command() -> str:
         for family in () if "rhel" in families else families:
             if family in _BY_DISTRIBUTION:
                 return _BY_DISTRIBUTION[family]
-    package = "intel-opencl-rt" if sys.platform == "win32" else "pocl"
-    return f"conda install -c conda-forge {package}"
+    # On macOS, pip's pyopencl is tied to Apple's OpenCL, and has no loader for another driver.
+    packages = {"win32": "intel-opencl-rt", "darwin": "pyopencl pocl"}.get(sys.platform, "pocl")
+    return f"conda install -c conda-forge {packages}"

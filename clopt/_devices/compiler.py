@@ -1,6 +1,5 @@
 """Compiling each program once for a device: in memory, and on disk across processes."""
 
-import hashlib
 import os
 import platform
 import re
@@ -26,11 +25,11 @@ from clopt._programs.render import KERNELS, render
 from clopt._programs.source import Source
 
 # One build at a time: warning filters are global, and not every compiler is thread-safe.
-_lock = threading.RLock()
+lock = threading.RLock()
 _counts: Counter[str] = Counter()
 
 # Without -w, PoCL prints a count of warnings about wide vectors.
-_OPTIONS = ("-cl-std=CL1.2", "-w")
+OPTIONS = ("-cl-std=CL1.2", "-w")
 
 
 class CacheInfo(NamedTuple):
@@ -44,19 +43,19 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*(_counts[field] for field in CacheInfo._fields))
 
 
-def count_memory_hit() -> None:
-    """Count a hit in the memory cache of a `Card`, which keeps its modules itself."""
-    _counts["memory_hits"] += 1
+def count(field: str) -> None:
+    """Add 1 to a field of `cache_info`, for a card, which has a compiler of its own."""
+    _counts[field] += 1
 
 
 def program(queue: cl.CommandQueue, source: Source, *flags: str) -> cl.Program:
-    with _lock:
+    with lock:
         programs = _programs_in(queue.context)
         key = (queue.device.int_ptr, source.text, flags)
         if key in programs:
             _counts["memory_hits"] += 1
         else:
-            programs[key] = _load_or_compile(queue, source, [*_OPTIONS, *flags])
+            programs[key] = _load_or_compile(queue, source, [*OPTIONS, *flags])
         return programs[key]
 
 
@@ -69,8 +68,8 @@ def binary(
     device: cl.Device, queue: Callable[[], cl.CommandQueue], source: Source, *flags: str
 ) -> bytes:
     """The compiled bytes, for another driver to load. `queue` is called only to compile."""
-    options = [*_OPTIONS, *flags]
-    with _lock:
+    options = [*OPTIONS, *flags]
+    with lock:
         if found := disk.read(_disk_key(device, source, options)):
             _counts["disk_hits"] += 1
         else:
@@ -80,7 +79,7 @@ def binary(
 
 def kernel(built: cl.Program, name: str) -> cl.Kernel:
     """A new kernel object, whose arguments nobody else sets."""
-    with _lock:
+    with lock:
         # pyopencl keeps a cache of Python glue, and raises if it cannot use that one.
         if _user_cache_is_writable():
             with suppress(OSError, sqlite3.Error):
@@ -100,7 +99,7 @@ def probe() -> Source:
 
 
 def _disk_key(device: cl.Device, source: Source, options: list[str]) -> str:
-    parts = (
+    return disk.key_of(
         source.text,
         options,
         os.environ.get("PYOPENCL_BUILD_OPTIONS"),
@@ -112,7 +111,6 @@ def _disk_key(device: cl.Device, source: Source, options: list[str]) -> str:
         platform.release(),  # Apple's driver version never changes.
         platform.machine(),
     )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _load_or_compile(queue: cl.CommandQueue, source: Source, options: list[str]) -> cl.Program:
@@ -151,8 +149,12 @@ def _explain(
         _build(cl.Program(queue.context, probe().text), queue.device, options)
     except cl.RuntimeError as broken:
         return DeviceError(f"the driver of {name} cannot compile. {advice.remedy()}\n\n{broken}")
-    log = source.traced(str(error))
-    return BuildError(_users_mistake(log) or f"a kernel did not compile for {name}:\n{log}")
+    return build_error(source, str(error), name)
+
+
+def build_error(source: Source, log: str, target: str) -> BuildError:
+    log = source.traced(log)
+    return BuildError(_users_mistake(log) or f"a kernel did not compile for {target}:\n{log}")
 
 
 def _users_mistake(log: str) -> str | None:

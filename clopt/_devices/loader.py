@@ -35,16 +35,27 @@ def unregistered() -> list[str]:
     # treats pip's PoCL just so. Any other choice of the user's stands as it is.
     if chosen and (registered or not os.path.isdir(folder)):  # noqa: PTH112
         return []
-    wanted = [None if chosen else _NVIDIA, intel_runtime()]
-    return [str(library) for library in wanted if library and Path(library).name not in registered]
+    wanted = [None if chosen else _NVIDIA, intel_runtime(), *([] if chosen else _from_conda())]
+    by_name = {Path(library).name: str(library) for library in wanted if library}
+    taken = {Path(library).name for library in registered}
+    return [library for name, library in by_name.items() if name not in taken]
 
 
-def _libraries_named_in(folder: Path) -> set[str]:
-    names = set()
+def _from_conda() -> list[str]:
+    """The drivers in the conda environment. The loader of pip's pyopencl does not look there."""
+    if any(Path(sys.prefix, "conda-meta").glob("pyopencl-*.json")):  # conda's own loader does.
+        return []
+    prefixes = dict.fromkeys(filter(None, (os.environ.get("CONDA_PREFIX"), sys.base_prefix)))
+    folders = (Path(prefix, "etc/OpenCL/vendors") for prefix in prefixes)
+    return [library for folder in folders for library in _libraries_named_in(folder)]
+
+
+def _libraries_named_in(folder: Path) -> list[str]:
+    names = []
     with suppress(OSError):
-        for file in folder.glob("*.icd"):
+        for file in sorted(folder.glob("*.icd")):
             with suppress(OSError):
-                names.add(Path(file.read_text(errors="replace").strip()).name)
+                names.append(file.read_text(errors="replace").strip())
     return names
 
 

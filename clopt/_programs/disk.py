@@ -21,6 +21,11 @@ def folder() -> Path:
     return Path(os.environ.get("CLOPT_CACHE_DIR") or platformdirs.user_cache_dir("clopt"))
 
 
+def key_of(*parts: object) -> str:
+    """The key of an entry that depends on these strings, and on containers of them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
 def _digest(key: str, binary: bytes) -> bytes:
     return hashlib.sha256(key.encode() + binary).digest()
 

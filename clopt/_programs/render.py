@@ -176,6 +176,11 @@ def rule(template: str, context: Mapping[str, object]) -> str:
     return _NEEDLESS_END.sub("", text).replace(SOFT, "")
 
 
+def render_text(template: str, context: Mapping[str, object]) -> str:
+    """A header, from which nothing that seems unused is dropped."""
+    return MARK.sub("", _rendered(_environment(), template, context)).rstrip() + "\n"
+
+
 def render(template: str, context: Mapping[str, object], width: int = 4) -> Source:
     """A whole program. Templates write `floatN` for a vector of `width` lanes."""
     return Source(_VECTOR.sub(rf"\g<1>{width}", _rendered(_environment(), template, context)))

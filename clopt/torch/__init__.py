@@ -1,7 +1,7 @@
 """Every clopt optimizer as a torch.optim.Optimizer: `clopt.torch.AdamW(model.parameters())`.
 
-They step CPU and CUDA tensors in place, and any others with `offload=True`. A user's own optimizer
-is here under its name once its class exists. So are the fused losses, under autograd.
+They step CPU, CUDA, ROCm and XPU tensors in place, and any others with `offload=True`. A user's own
+optimizer is here under its name once its class exists. So are the fused losses, under autograd.
 """
 
 import typing as _typing

@@ -10,7 +10,7 @@ import torch
 
 from clopt import _checks
 from clopt._checkpoint import save
-from clopt._devices.card import UnavailableError
+from clopt._devices.cards.unavailable import UnavailableError
 from clopt._devices.driver import guard
 from clopt._errors import CheckpointError, Error
 from clopt._optim import ema

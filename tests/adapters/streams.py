@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import re
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,28 +14,39 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from clopt._devices import compiler
-from clopt._devices.card import CALLS, Card, Compiler
+from clopt._devices.cards.card import Block
+from clopt._devices.cards.compiler import Compiler
+from clopt._devices.cards.driver_card import CALLS, DriverCard, Visit
 from clopt._devices.choice import host_queue
 from clopt._devices.profile import VENDORS, profile_of
-from clopt._devices.stream import Block
-from clopt.torch._backends import products, table
+from clopt.torch._backends import products, table, vendors
 from clopt.torch._backends import stream as backend
 from clopt.torch._backends.array import TensorArray
+
+
+def take_cpu_tensors(monkeypatch, vendor):
+    """Have clopt treat the CPU as a card of this vendor's."""
+    monkeypatch.setitem(table.IN_PLACE, "cpu", backend.OnStream)
+    monkeypatch.setitem(vendors.VENDORS, "cpu", vendor)
+    forget_cards(monkeypatch)
+
+
+def forget_cards(monkeypatch):
+    for name in ("card_at", "_checked_card_at", "_stream_for"):
+        monkeypatch.setattr(backend, name, cache(getattr(backend, name).__wrapped__))
 
 
 class OnPocl(Compiler):
     """Its binary is the place of a program in a list."""
 
-    def __init__(self, profile):
-        self.name, self.programs = "a stand-in", []
-        self.profile = replace(profile, uses_host_memory=False, tensor_cores=False)
+    description, is_proven = "PoCL", True
+
+    def __init__(self):
+        self.programs = []
 
     def compile(self, source, *flags):
         self.programs.append((compiler.program(host_queue(), source, *flags), source.text))
         return b"%d" % (len(self.programs) - 1)
-
-    def session(self):
-        return nullcontext()
 
 
 class Driver:
@@ -48,17 +59,15 @@ class Driver:
         self.programs, self.kernels, self.handles = programs, [None], itertools.count(100)
         self.current, self.recorded, self.may_wait = 7, None, True
         self.contexts, self.side, self.events, self.log = 0, None, {}, []
-        self.failing, self.users = (
-            set(),
-            {},
-        )  # by a block's address, the streams that it is kept for
+        self.failing, self.pinned = set(), []
+        self.users = {}  # by a block's address, the streams that it is kept for
 
     def table(self):
         return {name: partial(self._call, name) for name in CALLS}
 
     def _call(self, name, *arguments):
         assert len(arguments) == len(CALLS[name])
-        anywhere = ("push_context", "is_capturing", "query_event", "destroy_event", "error_name")
+        anywhere = ("is_capturing", "query_event", "destroy_event", "error_name")
         assert self.contexts or name in anywhere
         if name in self.failing:
             return 700
@@ -71,11 +80,17 @@ class Driver:
         assert stream in (self.current, self.side)
         work() if self.recorded is None or stream == self.side else self.recorded.append(work)
 
-    def push_context(self, context):
+    def push_context(self):
         self.contexts += 1
+        return 0
 
-    def pop_context(self, result):
+    def pop_context(self):
         self.contexts -= 1
+        return 0
+
+    def allocate_pinned(self, result, size, flags):
+        self.pinned.append(np.empty(size, np.uint8))
+        result[0] = self.pinned[-1].ctypes.data
 
     def exchange_capture_mode(self, mode):
         pass
@@ -174,9 +189,21 @@ class OnTheCpu:
         profile = profile_of(host_queue().device)
         if not profile.uses_host_memory:
             pytest.skip("needs a CPU runtime that takes addresses")
-        pocl = OnPocl(VENDORS["nvidia"] if name == "nvidia-shape" else profile)
-        self.driver = driver = Driver(pocl.programs)
-        card, copy = Card(driver.table(), pocl, context=1), TensorArray.set
+        profile = VENDORS["nvidia"] if name == "nvidia-shape" else profile
+        profile = replace(profile, uses_host_memory=False, tensor_cores=False)
+        self.driver = driver = Driver((pocl := OnPocl()).programs)
+        visit, copy = Visit([driver.push_context], driver.pop_context), TensorArray.set
+        card = DriverCard(driver.table(), lambda: visit, "a stand-in", "1", pocl, profile)
+
+        class StandIn(vendors.Vendor):
+            def open(self, where):
+                return card
+
+            def current_stream(self, where):
+                return driver.current
+
+            def has_bfloat16(self, where):
+                return False
 
         def allocate(_, nbytes, stream):
             memory = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
@@ -186,10 +213,7 @@ class OnTheCpu:
             for block in blocks:
                 driver.users.setdefault(block.address, set()).add(driver.current)
 
-        monkeypatch.setitem(table.IN_PLACE, "cpu", backend.OnStream)
-        monkeypatch.setattr(backend, "cuda_card", lambda *_: card)
-        monkeypatch.setattr(backend, "_stream_for", cache(backend._stream_for.__wrapped__))
-        monkeypatch.setattr(backend.OnStream, "current_stream", lambda _: driver.current)
+        take_cpu_tensors(monkeypatch, StandIn())
         monkeypatch.setattr(backend.TorchStream, "_allocate", allocate)
         monkeypatch.setattr(backend.TorchStream, "_mark_used", mark_used)
         # These are torch's own work, which a real graph would record too.

@@ -1,6 +1,6 @@
 """What a stream asks of a vendor's driver, seen by the stand-in for one."""
 
-import ctypes
+import copy
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from streams import OnTheCpu
 
 import clopt
 import clopt.torch
-from clopt._devices import card, cuda
+from clopt._devices.cards import staging
 
 
 @pytest.fixture
@@ -61,15 +61,32 @@ def test_contexts_and_events_do_not_pile_up(driver):
     assert len(driver.events) < 5
 
 
-def test_a_failed_launch_is_reported_from_then_on(driver):
-    _, optimizer = stepping()
+def test_a_launch_that_fails_first_changes_nothing(driver):
+    (weight,), optimizer = stepping()
     optimizer.step()
     driver.failing.add("launch")
-    for _ in range(2):
-        with pytest.raises(clopt.DeviceError, match=r"launch failed.*ILLEGAL_ADDRESS.*checkpoint"):
-            optimizer.step()
-        driver.failing.clear()
-    assert driver.contexts == 0
+    with pytest.raises(clopt.DeviceError, match=r"not be launched.*ILLEGAL_ADDRESS.*offload=True"):
+        optimizer.step()
+    assert (weight.item(), optimizer.steps, driver.contexts) == (-1, 1, 0)
+    driver.failing.clear()
+    optimizer.step()
+    assert (weight.item(), optimizer.state[weight]["step"]) == (-2, 2)
+
+
+def test_a_launch_that_fails_later_is_reported_until_a_load(driver, monkeypatch):
+    (weight,), optimizer = stepping()
+    optimizer.step()
+    saved, launch = copy.deepcopy(optimizer.state_dict()), driver.launch
+    monkeypatch.setattr(driver, "launch", lambda *a: (launch(*a), driver.failing.add("launch")))
+    with pytest.raises(clopt.DeviceError, match="could not be launched"):
+        optimizer.step()
+    monkeypatch.setattr(driver, "launch", launch)
+    driver.failing.clear()
+    with pytest.raises(clopt.Error, match="failed halfway"):
+        optimizer.step()
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert (weight.item(), optimizer.steps) == (-2, 2)
 
 
 def test_a_failed_call_is_named(driver):
@@ -86,7 +103,7 @@ def test_a_kernel_that_does_not_load_points_to_offload(driver):
 
 
 def test_addresses_that_take_several_uploads(driver, monkeypatch):
-    monkeypatch.setattr("clopt._devices.stream._MAX_PER_UPLOAD", 24)
+    monkeypatch.setattr(staging, "RING_BYTES", 128)
     weights, optimizer = stepping(10)
     optimizer.step()
     old = [weight.grad for weight in weights]
@@ -99,18 +116,6 @@ def test_addresses_that_take_several_uploads(driver, monkeypatch):
 def test_a_queue_is_refused(driver):
     with pytest.raises(ValueError, match="leave out queue"):
         clopt.torch.SGD([torch.zeros(1, requires_grad=True)], queue=clopt.default_queue())
-
-
-def test_cudas_table_is_whole():
-    assert cuda.SYMBOLS.keys() == card.CALLS.keys()
-
-
-def test_a_table_calls_a_library_with_whole_addresses(monkeypatch):
-    monkeypatch.setattr(card, "CALLS", {"upload": card.CALLS["upload"]})
-    upload = card.driver_in(ctypes.CDLL(None), {"upload": "memcpy"})["upload"]
-    source, target = torch.arange(4.0), torch.zeros(4)
-    upload(target.data_ptr(), source.data_ptr(), 8 + 4, None)
-    assert target.tolist() == [0, 1, 2, 0]
 
 
 def test_a_scaler_follows_the_weights_to_another_device(monkeypatch):

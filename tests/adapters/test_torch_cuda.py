@@ -11,11 +11,14 @@ import pyopencl as cl
 import pytest
 import table
 import torch
+from streams import forget_cards
 from support import FORMATS, ROOT, bits, frozen, interrupted, normal, python
 
 import clopt.torch
 from clopt._checkpoint import save
-from clopt._devices import cuda, driver
+from clopt._devices import driver
+from clopt.torch._backends import self_check
+from clopt.torch._backends.stream import TorchStream, card_at
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 sys.path.append(str(ROOT / "docs" / "examples"))
@@ -280,8 +283,7 @@ def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, wor
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
     contexts, real = [], cl.Context
     monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
-    # A card with no modules yet.
-    monkeypatch.setattr("clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__)
+    forget_cards(monkeypatch)  # and their programs
     monkeypatch.setenv("CLOPT_CACHE_DIR", str(tmp_path))
     gc.disable()
     try:
@@ -290,6 +292,11 @@ def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
         assert [context.reference_count for context in contexts] == [1]
     finally:
         gc.enable()
+
+
+def test_the_self_check_of_other_vendors_passes():
+    where = torch.device("cuda", 0)
+    assert self_check.first_fault(TorchStream(card_at(where), where), where) is None
 
 
 def test_what_is_refused(monkeypatch, tmp_path):
@@ -310,6 +317,7 @@ def test_what_is_refused(monkeypatch, tmp_path):
     with pytest.raises(torch.OutOfMemoryError, match="state_dtype"):
         optimizer._parts.backend.device.zeros(2**37 * 15)
     monkeypatch.setattr(driver, "devices", dict)
-    monkeypatch.setattr("clopt.torch._backends.stream.cuda_card", cuda.cuda_card.__wrapped__)
+    monkeypatch.setenv("PATH", "")  # no clang either
+    forget_cards(monkeypatch)
     with pytest.raises(ValueError, match=r"OpenCL compiler.*offload=True"):
         clopt.torch.SGD(params)

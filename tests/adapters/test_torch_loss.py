@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import clopt
 from clopt.torch import cross_entropy, linear_cross_entropy
+from clopt.torch._backends import vendors
 from clopt.torch._loss import autograd, chunks, kernels
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -484,7 +485,7 @@ def test_bfloat16_on_cards_before_and_from_ampere(monkeypatch, major):
     inputs, target = layer("cpu", torch.bfloat16), labels("cpu", ROWS)
     monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
     monkeypatch.setattr(torch, "addmm", as_on_the_card)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(chunks, "VENDORS", {"cpu": vendors.Nvidia()})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 5))
     (got,) = torch.autograd.grad(fused_linear(*inputs, target), inputs[1])
     exact = [each.detach().double().requires_grad_() for each in inputs]

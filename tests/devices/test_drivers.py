@@ -26,6 +26,9 @@ def system(monkeypatch, tmp_path):
     def system(*registered, intel=INTEL, **variables):
         for name in (loader.FILENAMES, loader.VENDORS, "POCL_CACHE_DIR", "XDG_CACHE_HOME"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "conda"))
+        for name in ("prefix", "base_prefix"):
+            monkeypatch.setattr(sys, name, str(tmp_path / "conda"))
         for k, library in enumerate(registered):
             (tmp_path / f"{k}.icd").write_text(library + "\n")
         for name, value in ({"OPENCL_VENDOR_PATH": "."} | variables).items():
@@ -54,6 +57,22 @@ def test_what_the_loader_is_shown(system, monkeypatch, registered, variables, sh
     monkeypatch.setattr(cl, "get_platforms", lambda: seen.append(os.getenv(loader.FILENAMES)) or [])
     assert driver.devices() == {}
     assert (seen, os.environ) == ([shown], before)
+
+
+@pytest.mark.parametrize("pyopencl_from", ["pip", "conda"])
+def test_a_driver_from_conda_is_shown_to_pips_loader(system, tmp_path, pyopencl_from):
+    system(intel=None)
+    for path in ("etc/OpenCL/vendors/pocl.icd", f"{pyopencl_from}-meta/pyopencl-2026.1-0.json"):
+        (file := tmp_path / "conda" / path).parent.mkdir(parents=True)
+        file.write_text("/conda/lib/libpocl.so.2\n")
+    own = ["/conda/lib/libpocl.so.2"] if pyopencl_from == "pip" else []
+    assert loader.unregistered() == [NVIDIA, *own]
+
+
+def test_on_macos_pyopencl_must_come_from_conda_too(monkeypatch):
+    monkeypatch.setattr(advice, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"ID": "none"})
+    assert advice.command() == "conda install -c conda-forge pyopencl pocl"
 
 
 def fake(name, kind="CPU", version="", memory=1, integrated=False):

@@ -9,17 +9,17 @@ import table
 from support import FORMATS, buffer_sizes, device, host, joined, normal
 
 import clopt
-from clopt._cli import check, known_answers
-from clopt._devices import compiler, opencl
+from clopt._devices import arrays, compiler, opencl
 from clopt._devices import profile as profiles
 from clopt._devices.profile import VENDORS, Profile
+from clopt._known_answers import FAMILIES, fault_in
 
 PROFILES = VENDORS | {"minimum": Profile(max_group=1, max_buffer=2**20, local_memory=1024)}
 
 
 @pytest.mark.parametrize("vendor", PROFILES)
 def test_known_answers_within_a_vendors_limits(impose, monkeypatch, vendor):
-    profile = opencl.device_of(impose(PROFILES[vendor])).profile
+    profile = (imposed := opencl.device_of(impose(PROFILES[vendor]))).profile
     real = compiler.kernel
 
     def counted(program, name):  # PoCL takes more than it says, so passing proves nothing.
@@ -28,9 +28,9 @@ def test_known_answers_within_a_vendors_limits(impose, monkeypatch, vendor):
         return kernel
 
     monkeypatch.setattr(compiler, "kernel", counted)
-    for name, family in known_answers.FAMILIES.items():
+    for name, family in FAMILIES.items():
         if name != "float64" or profile.fp64:
-            assert check._fault(family) is None, name
+            assert fault_in(family(imposed)) is None, name
 
 
 @pytest.mark.parametrize("format_name", ["float32", "bfloat16-24"])
@@ -98,7 +98,7 @@ def test_groups_shrink_to_what_the_built_kernel_allows(impose, monkeypatch, laun
     monkeypatch.setattr(cl.Kernel, "get_work_group_info", report)
     monkeypatch.setattr(profiles, "is_nvidia", lambda _: False)
     for name in ("narrow state", "per-tensor norms", "cross-entropy", "pointwise losses"):
-        assert check._fault(known_answers.FAMILIES[name]) is None, name
+        assert fault_in(FAMILIES[name](arrays.device_for(()))) is None, name
     assert max(group for _, group in launched) == 32
 
 

@@ -34,11 +34,6 @@ class TorchBackend(Backend, ABC):
     def array(device: Device, tensor: torch.Tensor) -> Any:
         """The tensor's memory as the core takes it. The caller must keep the tensor alive."""
 
-    @staticmethod
-    def current_stream(where: torch.device) -> int:
-        """The handle of the stream on which torch enqueues its work now."""
-        return 0
-
     @abstractmethod
     def weight_arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
         """By index, the arrays that the core is to step for these weights."""

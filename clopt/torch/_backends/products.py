@@ -13,10 +13,11 @@ from clopt._dtypes import BFLOAT16, FLOAT32, DType
 from clopt._launch.plan import Plan
 from clopt._ops.products import Buffers, Products, Stack
 from clopt.torch import _views as views
+from clopt.torch._backends.vendors import VENDORS
 
 
 class TorchProducts(Products):
-    """For a CUDA stream, or a CPU that works on the host's memory."""
+    """For a card's stream, or a CPU that works on the host's memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -76,6 +77,6 @@ def _iterate(
 
 def _has_bfloat16(device: torch.device) -> bool:
     """Whether its products are fast. Without instructions for them, float32 is far faster."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if vendor := VENDORS.get(device.type):
+        return vendor.has_bfloat16(device)
     return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())

@@ -1,23 +1,26 @@
 """Stepping a card's tensors where they are, in the order of torch's own work, without waiting."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
 from clopt._devices.arrays import AddressedArray
-from clopt._devices.cuda import cuda_card
+from clopt._devices.cards.card import Block, Card
+from clopt._devices.cards.stream import Stream
+from clopt._devices.cards.unavailable import UnavailableError
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import Queue
-from clopt._devices.stream import Block, Stream
 from clopt._errors import DeviceError
 from clopt._optim.step import Stepper
 from clopt._params.param import StateArray
 from clopt.torch import _views as views
+from clopt.torch._backends import self_check
 from clopt.torch._backends.array import TensorArray
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.products import TorchProducts
+from clopt.torch._backends.vendors import VENDORS
 from clopt.torch._gradients import Gradients
 
 
@@ -28,9 +31,9 @@ class OutOfMemoryError(DeviceError, torch.OutOfMemoryError):
 class TorchStream(Stream):
     """torch's current stream, with memory from torch's allocator."""
 
-    def __init__(self, where: torch.device) -> None:
-        self._where = where
-        super().__init__(cuda_card(where.index, torch.cuda.empty_cache))
+    def __init__(self, card: Card, where: torch.device) -> None:
+        self._where, self._vendor = where, VENDORS[where.type]
+        super().__init__(card)
 
     def array(
         self, buffer: Buffer, shape: Any, dtype: Any, offset: int = 0, strides: Any = None
@@ -39,11 +42,12 @@ class TorchStream(Stream):
         return TensorArray.over(self, memory, shape, dtype, strides)
 
     def _current(self) -> int:
-        return OnStream.current_stream(self._where)
+        return self._vendor.current_stream(self._where)
 
     def _allocate(self, nbytes: int, stream: int) -> Block:
+        module = self._vendor.module
         try:
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._where)):
+            with module.stream(module.get_stream_from_external(stream, self._where)):
                 memory = torch.empty(nbytes, dtype=torch.uint8, device=self._where)
         except torch.OutOfMemoryError as error:
             remedy = "Free some, or keep less state with state_dtype, master_bits or offload."
@@ -51,15 +55,30 @@ class TorchStream(Stream):
         return Block(memory.data_ptr(), memory)
 
     def _mark_used(self, blocks: Iterable[Block]) -> None:
-        stream = torch.cuda.current_stream(self._where)
+        stream = self._vendor.module.current_stream(self._where)
         for block in blocks:
             block.owner.record_stream(stream)
+
+
+@cache
+def card_at(where: torch.device) -> Card:
+    """The card, whether or not it would pass its self-check."""
+    try:
+        return VENDORS[where.type].open(where)
+    except DeviceError as error:
+        raise UnavailableError(error.args[0]) from None
+
+
+@cache
+def _checked_card_at(where: torch.device) -> Card:
+    self_check.require_pass(card := card_at(where), TorchStream(card, where), where)
+    return card
 
 
 @lru_cache(16)
 def _stream_for(where: torch.device, handle: int) -> Device:
     """One for each of torch's streams, as calls on two of them may run at once."""
-    return TorchStream(where)
+    return TorchStream(_checked_card_at(where), where)
 
 
 class OnStream(TorchBackend):
@@ -68,23 +87,19 @@ class OnStream(TorchBackend):
     def __init__(self, where: torch.device, queue: Queue | None) -> None:
         if queue is not None:
             raise ValueError(
-                "CUDA tensors choose their own device; leave out queue, or pass offload=True"
+                "tensors on a card choose their own device; leave out queue, or pass offload=True"
             )
-        super().__init__(TorchStream(where), where)
+        super().__init__(TorchStream(_checked_card_at(where), where), where)
         self.products = TorchProducts(where)
 
     @staticmethod
     def shared_device(where: torch.device) -> Device:
-        return _stream_for(where, OnStream.current_stream(where))
+        return _stream_for(where, VENDORS[where.type].current_stream(where))
 
     @staticmethod
     def array(device: Device, tensor: torch.Tensor) -> Any:
         form = views.layout(tensor)
         return AddressedArray(device, tensor.data_ptr(), form.shape, form.strides, form.dtype)
-
-    @staticmethod
-    def current_stream(where: torch.device) -> int:
-        return torch._C._cuda_getCurrentRawStream(where.index)  # The public way makes an object.
 
     def allocate(self, like: StateArray, nbytes: int) -> Buffer:
         block = self.device.zeros(nbytes)

@@ -5,22 +5,22 @@ from typing import Any
 
 import torch
 
-from clopt._devices.card import UnavailableError
+from clopt._devices.cards.unavailable import UnavailableError
 from clopt._devices.device import Device
 from clopt._devices.opencl import Queue
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.copied import Copied
 from clopt.torch._backends.host import Host
 from clopt.torch._backends.stream import OnStream
+from clopt.torch._backends.vendors import VENDORS
 
-# By the type of the device. ROCm's is called "cuda" too, and has no stream of clopt's yet.
-IN_PLACE: dict[str, type[Host | OnStream]] = {"cpu": Host}
-IN_PLACE |= {} if torch.version.hip else {"cuda": OnStream}
+# By the type of the device.
+IN_PLACE: dict[str, type[Host | OnStream]] = {"cpu": Host, **dict.fromkeys(VENDORS, OnStream)}
 
 
 def kind_for(where: torch.device) -> type[Host | OnStream]:
     if where.type not in IN_PLACE:
-        raise UnavailableError("only CPUs and NVIDIA's GPUs run kernels on torch's own memory")
+        raise UnavailableError("clopt's kernels run on the memory of CPU, CUDA, ROCm and XPU only")
     return IN_PLACE[where.type]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from clopt._losses.cross_entropy import Options
 from clopt.torch._backends import table
+from clopt.torch._backends.vendors import VENDORS
 from clopt.torch._loss import kernels
 from clopt.torch._loss.kernels import Settings
 from clopt.torch._loss.pages import in_huge_pages
@@ -104,7 +105,8 @@ class _Layer:
 
         # A sum over chunks in 16 bits would be rounded once for each.
         least = torch.float32 if rows > self._height else dtype
-        self._widens = _adds_to_wider_totals(self._weight)
+        vendor = VENDORS.get((where := self._weight.device).type)
+        self._widens = vendor and vendor.adds_to_float32(where, dtype)
         self._sums = [
             self._fresh(each.shape, torch.promote_types(each.dtype, least)) if wants else None
             for each, wants in zip(parameters, wanted, strict=True)
@@ -154,13 +156,6 @@ class _Layer:
         else:
             narrow = torch.mm(a, b, out=a.new_empty(total.shape))  # Autocast leaves `out` alone.
             (total.copy_ if first else total.add_)(narrow)
-
-
-def _adds_to_wider_totals(factor: Tensor) -> bool:
-    """Whether torch can add a product of such tensors to float32. bfloat16 needs Ampere."""
-    if not factor.is_cuda:
-        return False
-    return factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
 
 
 def _rounded_up(number: int, multiple: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from clopt import _checks
 from clopt._losses.call import Reduction
 from clopt.torch import _views as views
+from clopt.torch._backends import table
 from clopt.torch._loss.autograd import differentiable
 from clopt.torch._loss.kernels import INSTEAD, Settings
 
@@ -102,7 +103,7 @@ def _check(inputs: dict[str, Tensor], target: Tensor, weight: Tensor | None) -> 
             raise ValueError(f"{label} is on {tensor.device} and input on {input.device}; move it")
         if label in constants and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{label} requires a gradient, and would get none; detach it")
-    if input.device.type not in ("cpu", "cuda"):
+    if input.device.type not in table.IN_PLACE:
         raise ValueError(f"input is on {input.device}, which clopt cannot reach; {INSTEAD}")
 
 

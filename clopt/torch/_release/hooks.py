@@ -18,7 +18,7 @@ from clopt._errors import warn
 from clopt._optim.step import MOST_BUCKETS
 from clopt._params.groups import defaults_of
 from clopt.torch._backends import table
-from clopt.torch._backends.host import Host
+from clopt.torch._backends.vendors import VENDORS
 from clopt.torch._release import edits, limits
 from clopt.torch._release.stand_in import (
     SECOND_GRADIENT,
@@ -255,7 +255,8 @@ def _remove(hooks: dict[int, tuple[Tensor, Any]]) -> None:
 
 
 def _stream(param: Tensor) -> int:
-    return table.IN_PLACE.get(param.device.type, Host).current_stream(param.device)
+    vendor = VENDORS.get(param.device.type)
+    return vendor.current_stream(param.device) if vendor else 0
 
 
 def _is_dropped(param: Tensor) -> bool:

@@ -1,0 +1,88 @@
+"""A program from each template, for the compilers of other vendors."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import table
+from support import FORMATS, THREE_BYTES, device, normal
+
+import clopt
+from clopt._dtypes import FLOAT32
+from clopt._launch import cache, plan
+from clopt._launch.kernel import source_of
+from clopt._losses.chain import chain
+from clopt._ops import norm
+from clopt._optim.capture import Graphs
+from clopt._programs.render import KERNELS
+from clopt._tensors.view import View
+
+
+def launch_everything():
+    shapes = [(4, 4), (4,)]
+    for name in table.TABLE:
+        params = clopt.to_device(normal(shapes))
+        optimizer = getattr(clopt, name)(params, **table.options_of(name))
+        optimizer.step(clopt.zeros_like(params))
+    (optimizer := clopt.ScheduleFreeAdamW(params)).step(clopt.zeros_like(params))
+    optimizer.eval()
+    optimizer.train()
+    long_and_interleaved = [np.ones((4100, 2), "f"), np.ones((2, 3, 4), "f").transpose(2, 0, 1)]
+    optimizer = clopt.Muon(long_and_interleaved, stacked=True)
+    optimizer.step([np.ones_like(p) for p in long_and_interleaved])
+    clopt.AdamW(params, caution=True).step(clopt.zeros_like(params))
+    for dtype, storage in list(FORMATS.values())[2:]:
+        params = [device(np.ones((4, 4)), dtype)]
+        optimizer = clopt.AdamW(params, scaler=clopt.LossScaler(), ema_decay=0.5, **storage)
+        optimizer.step([clopt.zeros_like(params[0]).T], zero_grads=True)
+        clopt.AdamW(params, **storage).step(clopt.zeros_like(params))
+    optimizer.ema()
+    clopt.AdEMAMix(params, **THREE_BYTES).step(clopt.zeros_like(params))
+    plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
+    plan.planned(stream, lambda new: norm.add_finished_norms(new, [(View(), 0)], FLOAT32, [View()]))
+    x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
+    for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
+        function(x, 1)
+    clopt.grad_norm(x, np.inf)
+    clopt.accumulate(x, y)
+    chain(stream, device(2), [x])
+    for loss in ("mse_loss", "half_squared_error", "l1_loss", "huber_loss", "bce_with_logits"):
+        getattr(clopt, loss)(x, y, grad=x)
+    clopt.cross_entropy(x, [0, 1], grad=x, weight=y[0], label_smoothing=0.1, softcap=1)
+    clopt.cross_entropy(x.T, y.T, grad=x.T, reduction="none")
+    for dtype, classes in (("float32", 10), ("float32", 50257), ("bfloat16", 50257)):
+        clopt.cross_entropy(x := device(np.ones((2, classes)), dtype), [0, 1], grad=x)
+
+
+@pytest.fixture
+def every_program(impose, monkeypatch):
+    """For a profile, each program's kernel name, its source and the compiler's flags."""
+
+    def every_program(profile):
+        impose(profile := replace(profile, tensor_cores=False))
+        found = {}
+
+        def record(self, kernel, *_):
+            source = source_of(kernel, profile)
+            found[source.text] = kernel.name, source, kernel.flags(profile)
+
+        monkeypatch.setattr(plan.Plan, "_add_launches", record)
+        monkeypatch.setattr(cache, "_shared", cache._shared.__wrapped__)
+        launch_everything()
+        lines = [line for _, source, _ in found.values() for line in source._lines if line.origin]
+        unused = set(KERNELS.rglob("*.j2")) - {Path(line.origin[0]) for line in lines}
+        # The first two are no pass, and the rest leave no whole line of their own.
+        assert {p.name.split(".")[0] for p in unused} <= {
+            "probe",
+            "opencl_base",
+            "adamw",
+            "decoupled_decay",
+            "entry",
+            "cross_entropy_gpu" if profile.serial else "cross_entropy_cpu",
+            *(["portable", "quads"] if profile.serial else ["vector"]),
+            *["tensor_cores", "ptx"],  # They have a test of their own.
+        }
+        return list(found.values())
+
+    return every_program

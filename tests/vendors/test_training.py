@@ -1,0 +1,157 @@
+"""Training through each vendor's real compiler and calls, against float64."""
+
+import numpy as np
+import pytest
+import table
+import torch
+from support import FORMATS, THREE_BYTES
+
+import clopt
+import clopt.torch
+from clopt._devices.cards.comgr import Comgr
+from clopt.torch._backends import self_check
+
+SHAPES = [(3, 5), (2100,), (), (9, 20)]
+
+
+def tensors(arrays, dtype):
+    return [x if x is None else torch.tensor(np.float64(x)).to(dtype) for x in arrays]
+
+
+def trained(name, options, dtype="float32"):
+    """The weights after the steps that `table.reference` takes."""
+    params, lr = tensors(table.weights(SHAPES, dtype), kind := getattr(torch, dtype)), options["lr"]
+    optimizer = getattr(clopt.torch, name)([p.requires_grad_() for p in params], **options)
+    for step in range(table.STEPS):
+        grads = tensors(table.gradients(step, SHAPES, dtype), kind)
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer.lr = table.rate(lr, step)
+        optimizer.step()
+    return [p.detach().double().numpy() for p in params]
+
+
+def error_of(got, wanted, dtype="float32"):
+    """As a share of the distance that the weights should have moved."""
+    got, wanted, start = (
+        np.concatenate([np.float64(x).ravel() for x in each])
+        for each in (got, wanted, table.weights(SHAPES, dtype))
+    )
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted - start)
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(table, "STEPS", 4)
+
+
+@pytest.mark.parametrize("name", table.TABLE)
+def test_every_optimizer(machine, name):
+    options = table.options_of(name)
+    # On gfx1100, torch's products for Muon are in bfloat16.
+    most = 0.03 if name == "Muon" else 1e-4
+    assert error_of(trained(name, options), table.reference(name, options, SHAPES)) < most
+
+
+STORED = FORMATS | {"bfloat16-16-int4": ("bfloat16", THREE_BYTES)}
+
+
+@pytest.mark.parametrize("format_name", STORED)
+def test_every_format_with_clipping(machine, format_name):
+    (dtype, storage), options = STORED[format_name], {"lr": 0.5, "weight_decay": 0.1}
+    got = trained("AdamW", options | storage | {"max_grad_norm": 1}, dtype)
+    wanted = table.reference("AdamW", options, SHAPES, dtype, max_norm=1)
+    by_state = {"bfloat16": 0.005, "int8": 0.02, "int4": 0.2}.get(storage.get("state_dtype"), 0)
+    by_weights = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 0.01}[dtype]
+    assert error_of(got, wanted, dtype) < by_state + by_weights
+
+
+def test_waves_of_64(rocm, monkeypatch):
+    """As CDNA's cards have. The self-check runs in them too."""
+    monkeypatch.setattr(Comgr, "options", (*Comgr.options, "-mwavefrontsize64"))
+    monkeypatch.setattr(self_check.disk, "read", lambda _: None)
+    options = table.options_of("LAMB")
+    assert error_of(trained("LAMB", options), table.reference("LAMB", options, SHAPES)) < 1e-4
+    assert {each.code.kernel[".wavefront_size"] for each in rocm.hip.kernels.values()} == {64}
+
+
+def test_loss_scaling_skips_a_step_and_recovers(machine):
+    weight, scaler = (
+        torch.ones(300, dtype=torch.float16, requires_grad=True),
+        clopt.LossScaler(2**16),
+    )
+    optimizer, skipped = clopt.torch.SGD([weight], 0.25, scaler=scaler), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.scale_loss(weight.float().sum()).backward()
+        optimizer.step()
+        skipped.append(optimizer.last_step.skipped)
+    assert (skipped, scaler.scale) == ([True, False, False], 2**15)
+    assert weight.tolist() == [0.5] * 300
+
+
+def test_gradient_release(machine):
+    def run(dtype, kind, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(3))).to(dtype)
+        optimizer, before = kind(model.parameters(), 0.1, **options), model[2].weight.clone()
+        for _ in range(2):
+            model(torch.randn(4, 6).to(dtype)).square().sum().backward()
+            assert model[2].weight.equal(before) != bool(options)
+            optimizer.step()
+            optimizer.zero_grad()
+            before = model[2].weight.clone()
+        return [p.float() for p in model.parameters()]
+
+    got = run(torch.float32, clopt.torch.AdamW, gradient_release=True)
+    torch.testing.assert_close(got, run(torch.float64, torch.optim.AdamW))
+
+
+def test_a_checkpoint_resumes_to_the_bit(machine):
+    params = [torch.linspace(-1, 1, 700).requires_grad_() for _ in range(2)]
+    optimizers = [clopt.torch.AdamW([p], 0.1) for p in params]
+    for param in params:
+        param.grad = torch.linspace(-3, 5, 700)
+    optimizers[0].step()
+    params[1].data.copy_(params[0])
+    optimizers[1].load_state_dict(optimizers[0].state_dict())
+    for param, optimizer in zip(params, optimizers, strict=True):
+        param.grad = torch.ones(700)
+        optimizer.step()
+    assert params[0].equal(params[1])
+
+
+def test_clip_grad_norm(machine):
+    (weight := torch.zeros(2500, requires_grad=True)).grad = torch.full((2500,), 2.0)
+    assert clopt.torch.clip_grad_norm_(weight, 50).item() == pytest.approx(100)
+    torch.testing.assert_close(weight.grad, torch.ones(2500))
+
+
+def with_gradients(loss, inputs):
+    return loss, *torch.autograd.grad(3 * loss, inputs)
+
+
+@pytest.mark.parametrize("classes", [5, 301, 9001])  # for one work-item, a team and a whole group
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_cross_entropy(machine, classes, dtype, tolerance):
+    torch.manual_seed(0)
+    logits, target = (3 * torch.randn(3, classes)).to(dtype), torch.tensor([4, -100, classes - 1])
+    exact = logits.double().requires_grad_()
+    got = with_gradients(clopt.torch.cross_entropy(logits.requires_grad_(), target), logits)
+    wanted = with_gradients(torch.nn.functional.cross_entropy(exact, target), exact)
+    torch.testing.assert_close(got, wanted, rtol=tolerance, atol=1e-7, check_dtype=False)
+
+
+def test_linear_cross_entropy(machine):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((5, 8), (301, 8))]
+    exact, target = [x.double() for x in inputs], torch.tensor([0, 300, -100, 7, 7])
+    got = clopt.torch.linear_cross_entropy(*inputs, target, label_smoothing=0.1)
+    wanted = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, target, label_smoothing=0.1)
+    torch.testing.assert_close(
+        with_gradients(got, inputs),
+        with_gradients(wanted, exact),
+        check_dtype=False,
+        rtol=1e-4,
+        atol=1e-6,
+    )
