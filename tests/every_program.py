@@ -12,6 +12,7 @@ import clopt
 from clopt._dtypes import FLOAT32
 from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
+from clopt._losses import heads
 from clopt._losses.chain import chain
 from clopt._ops import norm
 from clopt._optim.capture import Graphs
@@ -53,6 +54,19 @@ def launch_everything():
     clopt.cross_entropy(x.T, y.T, grad=x.T, reduction="none")
     for dtype, classes in (("float32", 10), ("float32", 50257), ("bfloat16", 50257)):
         clopt.cross_entropy(x := device(np.ones((2, classes)), dtype), [0, 1], grad=x)
+    images = device(np.ones((2, 3, 16))).transpose((0, 2, 1))
+    clopt.cross_entropy(images, np.zeros((2, 16), int), grad=images)
+    for dtype in ("float32", "bfloat16"):
+        x, by_row = device(np.ones((2, 16)), dtype), device([0, 0])
+        arrays = {"logits": x, "targets": device([0, 0], "int64"), "grad": x}
+        for beta in (0, 0.5, 1):
+            heads.distillation_on(
+                stream, 9, -1, 1, beta, "mean", **arrays, teacher=x.copy(), loss=device(0)
+            )
+        arrays |= {
+            name: by_row.copy() for name in ("losses", "upstream", "entropy", "entropy_upstream")
+        }
+        heads.log_probs_on(stream, 9, -1, 1, 1, **arrays, top1=device([0, 0], "uint8"))
 
 
 @pytest.fixture
@@ -80,6 +94,7 @@ def every_program(impose, monkeypatch):
             "decoupled_decay",
             "entry",
             "cross_entropy_gpu" if profile.serial else "cross_entropy_cpu",
+            *([] if profile.serial else ["cross_entropy_pixels"]),
             *(["portable", "quads"] if profile.serial else ["vector"]),
             *["tensor_cores", "ptx"],  # They have a test of their own.
         }

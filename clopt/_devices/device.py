@@ -109,7 +109,9 @@ class Device(ABC):
 
     def refuse_capture(self) -> None:
         if self.capturing():
-            raise Error("only a step can be captured in a CUDA graph; do all else outside it")
+            raise Error(
+                "only a step or a loss can be captured in a CUDA graph; do all else outside it"
+            )
 
     def constant(self, values: NDArray[Any]) -> Buffer:
         """A buffer that holds these contiguous values."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from clopt._change import Change
 from clopt._devices.arrays import DeviceArray, EventLists, form_key, locations
 from clopt._devices.device import Device
 from clopt._launch.plan import Plan, planned
@@ -171,6 +172,10 @@ class PlanCache:
         entries.pop(self._random.choice(list(entries)), None)
 
 
+# Each holds the addresses of one captured call. Nothing tells when its graph is gone.
+_in_graphs: list[Plan] = []
+
+
 @lru_cache(16)
 def _shared(device: Device) -> tuple[PlanCache, Any]:
     return PlanCache(device), threading.RLock()
@@ -184,8 +189,18 @@ def run_shared(
     fill: Callable[[Plan, list[View]], None],
     arguments: Mapping[str, Any],
     *beside: Bindings,
+    capturable: bool = False,
 ) -> Result | None:
-    """Run a plan from the device's own cache, for functions that have no object to keep one."""
+    """Run a plan from the device's own cache, for functions that have no object to keep one.
+
+    A call is `capturable` in a graph if all its results go to the caller's arrays.
+    """
+    if capturable and device.capturing():
+        plan, bindings = PlanCache(device).find(purpose, arrays, gather, fill)
+        _in_graphs.append(plan)
+        run = Run(plan, bindings, arguments, *beside)
+        Change(run.actions(), run.started).make()
+        return None
     plans, lock = _shared(device)
     with lock:  # Kernels are not thread-safe.
         return Run(*plans.find(purpose, arrays, gather, fill), arguments, *beside).make()

@@ -56,6 +56,7 @@ class Kernel:
     rough: bool = False
     flushes: bool = False  # Numbers below 1e-38 may be 0. In a rule, they may be divisors.
     tile_bytes: int = 0  # of local memory, beside arrays with an entry for each work-item
+    limit: str = ""  # names an argument. A job's units beyond that number are left alone.
     by_address: frozenset[str] = frozenset()  # operands whose slot is in the array `addresses`
 
     def flags(self, profile: Profile) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """What all losses share: their common keywords, their outputs, and finding their plan."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from clopt._launch.cache import run_shared
 from clopt._launch.kernel import Argument
 from clopt._launch.plan import Plan
 from clopt._launch.scalar import Scalar
+from clopt._losses import lengths
 from clopt._ops.norm import add_total
 from clopt._scaler import LossScaler, checked_scaler
 from clopt._tensors.bindings import Bindings
@@ -45,10 +47,10 @@ class LossCall:
         device: Device | None = None,
     ) -> None:
         self.reduction = checked_reduction(reduction)
-        self.name, self.input = next(iter(arrays.items()))
+        self.name, first = next(iter(arrays.items()))
         given = arrays | {"grad": grad}
         self.arrays: dict[str, Any] = {name: a for name, a in given.items() if a is not None}
-        self.arrays[self.name] = self.input
+        self.arrays[self.name] = first
         self.arguments: dict[str, Any] = {"grad_scale": 1.0}
         if isinstance(grad_scale, DeviceArray) or (is_array(grad_scale) and np.ndim(grad_scale)):  # type: ignore[arg-type]
             if reduction != "none":
@@ -65,6 +67,15 @@ class LossCall:
         if checked_scaler(scaler) and scaler and grad is not None:
             scale, _, bindings = scaler._place(self.device)
             self.arguments["loss_scale"], self._beside = scale, (bindings,)
+
+    @property
+    def input(self) -> Any:
+        return self.arrays[self.name]
+
+    def count_rows(self) -> None:
+        """Give kernels the number of rows in the input, and in the batch that it is a part of."""
+        rows, batch = math.prod(self.input.shape[:-1]), self.arrays.get("batch")
+        self.arguments |= {"rows": rows, "batch_rows": rows if batch is None else batch.size}
 
     @property
     def scale_arguments(self) -> list[Argument]:
@@ -89,40 +100,50 @@ class LossCall:
     def run(
         self,
         purpose: Hashable,
-        loss_shape: tuple[int, ...],
+        loss_shape: Callable[[], tuple[int, ...]],
         check: Callable[[], dict[str, Tensor]],
         place: Callable[[Bindings, dict[str, Tensor]], None],
         fill: Callable[[Plan, dict[str, View]], None],
     ) -> Any:
-        """`check` describes the inputs, `place` adds all tensors to bindings, `fill` plans."""
+        """`check` describes the inputs, `place` adds all tensors to bindings, `fill` plans.
+
+        By the time that they are called, an adapter's arrays may have more rows: see `lengths.py`.
+        """
         if self.reduction == "none" and "losses" not in self.arrays:
-            self.arrays["losses"] = self._empty(loss_shape)
+            self.arrays["losses"] = self._empty(loss_shape())
+        arrays = list(self.arrays.values())
+        addresses = Addresses.of(self.device, arrays) if self._adapted else None
+        if addresses and len(self.input.shape) == 2:
+            by_row = {k for k, name in enumerate(self.arrays) if name not in ("weight", "loss")}
+            addresses = lengths.rounded_up(addresses, by_row)
 
         def gather(bindings: Bindings) -> None:
+            if addresses:
+                self.arrays = dict(zip(self.arrays, addresses.arrays(self.device), strict=True))
             tensors = check()
             first = tensors[self.name]
             for name in self.arrays.keys() & {"upstream", "losses"}:
-                tensors[name] = self.describe(name, loss_shape)
+                tensors[name] = self.describe(name, loss_shape())
             if "loss" in self.arrays:
                 tensors["loss"] = self.describe("loss", ())
             if "grad" in self.arrays:
                 grad = self.describe("grad", first.layout.shape)
                 read = [t for t in tensors.values() if t is not first or not t.same_elements(grad)]
-                refuse_overlap(
-                    [grad], read, f"grad must be {self.name} itself, or apart from all inputs"
-                )
+                if not addresses:  # Rows that were added would seem to overlap their neighbours.
+                    remedy = f"grad must be {self.name} itself, or apart from all inputs"
+                    refuse_overlap([grad], read, remedy)
                 tensors["grad"] = grad
             place(bindings, {name: tensors[name] for name in self.arrays})
 
-        arrays = list(self.arrays.values())
         result = run_shared(
             self.device,
             (purpose, self.reduction, *self.arrays, bool(self._beside)),
-            Addresses.where_possible(arrays) if self._adapted else arrays,
+            addresses or arrays,
             gather,
             lambda plan, views: fill(plan, dict(zip(self.arrays, views, strict=True))),
             self.arguments,
             *self._beside,
+            capturable=self._adapted,
         )
         return Scalar(result.read) if result else self.arrays.get("losses")
 
@@ -150,4 +171,5 @@ class LossCall:
 
 def outputs(name: str) -> Mapping[str, Any]:
     """How a kernel uses the tensor of this name."""
-    return {"reads": name == "loss", "writes": True} if name in ("grad", "loss", "losses") else {}
+    is_output = name in ("grad", "loss", "losses", "entropy", "top1")
+    return {"reads": name == "loss", "writes": True} if is_output else {}

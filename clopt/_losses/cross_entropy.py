@@ -10,7 +10,7 @@ from clopt import _checks
 from clopt._devices.device import Device
 from clopt._devices.driver import guard
 from clopt._dtypes import FLOAT32, FLOATS, INDICES, arithmetic
-from clopt._losses import cross_entropy_plan
+from clopt._losses import cross_entropy_plan, rows
 from clopt._losses.call import LossCall, Reduction, checked_reduction
 from clopt._scaler import LossScaler
 from clopt._tensors.tensor import AnyArray, Readable, Tensor, is_array, require_shape, viewed
@@ -107,30 +107,33 @@ def _run(call: LossCall, options: Options) -> Any:
     shape, arrays = call.input.shape, call.arrays
     if not (shape and 0 < shape[-1] < 2**31):
         raise ValueError(f"logits has shape {shape}, but needs a last axis, of classes")
-    if isinstance(arrays.get("targets"), np.ndarray):
-        _require_classes(call.describe("targets", dtypes=INDICES), shape[-1], options.ignore_index)
+    require_classes(call, shape[-1], options.ignore_index)
     call.move_small("targets", "weight")
     counted = options.reduction == "mean" and "targets" in arrays
-    rows = math.prod(arrays.get("batch", call.input).shape[:-1])
-    divisor = max(rows, 1) if options.reduction == "mean" and not counted else 1
+    in_batch = math.prod(arrays.get("batch", call.input).shape[:-1])
+    divisor = max(in_batch, 1) if options.reduction == "mean" and not counted else 1
     call.arguments |= options._asdict() | {"divisor": divisor}
     call.arguments["grad_scale"] /= divisor
+    call.count_rows()
     flags = {"smooths": options.smoothing > 0, "caps": options.softcap > 0, "counted": counted}
     return call.run(
         ("cross_entropy", *flags.values()),
-        shape[:-1],
+        lambda: call.input.shape[:-1],
         lambda: _check(call),
-        cross_entropy_plan.place,
+        rows.place,
         lambda plan, views: cross_entropy_plan.fill(plan, views, call, flags),
     )
 
 
-def _require_classes(targets: Tensor, classes: int, ignore_index: int) -> None:
-    values = targets.array
-    wrong = ((values < 0) | (values >= classes)) & (values != np.int64(ignore_index))
-    if wrong.any():
+def require_classes(call: LossCall, classes: int, ignore_index: int) -> None:
+    """Raise for a target out of range, if they are on the host, where looking costs no wait."""
+    if not isinstance(values := call.arrays.get("targets"), np.ndarray):
+        return
+    call.describe("targets", dtypes=INDICES)
+    outside = values[values.view(f"u{values.itemsize}") >= classes]  # Negative ones wrap around.
+    if (wrong := outside[outside != np.int64(ignore_index)]).size:
         raise ValueError(
-            f"targets holds {values[wrong].flat[0]}, but there are {classes} classes; "
+            f"targets holds {wrong[0]}, but there are {classes} classes; "
             f"use 0 to {classes - 1}, or ignore_index ({ignore_index})"
         )
 

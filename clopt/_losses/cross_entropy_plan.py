@@ -1,25 +1,19 @@
-"""The launches of a cross-entropy: a count of its targets, a walk over its rows, and a total."""
+"""Choosing the kernel for a cross-entropy, and how its work-groups share out the rows."""
 
-from dataclasses import replace
+import math
 from typing import NamedTuple
 
-from clopt._devices.profile import Profile, Shape, power_of_two_within
-from clopt._dtypes import DType
-from clopt._launch.kernel import Argument, Kernel, Operand
+from clopt._devices.profile import Profile, Shape
+from clopt._launch.kernel import Argument, Kernel
 from clopt._launch.plan import Plan
-from clopt._launch.planner import Job
-from clopt._losses.call import LossCall, outputs
-from clopt._ops.elementwise import Variable, add_reducing, partial_bytes, users
-from clopt._ops.norm import add_total
-from clopt._tensors.bindings import Bindings
-from clopt._tensors.layout import Layout, c_order
-from clopt._tensors.tensor import Tensor
+from clopt._losses import rows
+from clopt._losses.call import LossCall
+from clopt._tensors.layout import Layout
 from clopt._tensors.view import View
 
-_MATRICES = ("logits", "probabilities", "grad")  # a number for each class of each row
-_VECTORS = ("targets", "weight", "upstream", "losses")
 _MANY_ROWS = 2**14  # enough to keep a GPU busy with a work-item for each
-_IGNORE_INDEX = Argument("ignore_index", "long")
+_PIXELS_PER_GROUP = 2048
+_MOST_PIXEL_CLASSES = 1024  # That kernel's sum over classes does not carry its rounding error.
 
 
 class _Teams(NamedTuple):
@@ -51,34 +45,24 @@ def _teams(profile: Profile, logits: Layout) -> _Teams:
     return _Teams(Shape(group, width), team, held, group // team)
 
 
-def _rows_per_launch(profile: Profile, classes: int) -> int:
-    """The most rows in one launch. It is a power of two, so that a group's rows divide it."""
-    return power_of_two_within(max(profile.piece // classes, 1))
-
-
-def place(bindings: Bindings, tensors: dict[str, Tensor]) -> None:
-    classes = tensors["logits"].layout.shape[-1]
-    rows = _rows_per_launch(bindings.device.profile, classes)
-    for name, tensor in tensors.items():
-        piece = rows * classes if name in _MATRICES else max(rows, classes * (name == "weight"))
-        bindings.add(tensor, c_order(tensor.layout.shape), piece=piece, **outputs(name))
+def _adjacent_rows(view: View) -> int:
+    """How many rows at a time follow one another in memory, if classes do not. Otherwise 0."""
+    match view.dims:
+        case ((classes, _), (run, 1), *_) if classes == view.layout.shape[-1]:
+            return run
+    return 0
 
 
 def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bool]) -> None:
     logits, profile, real = views["logits"].layout, plan.profile, call.arithmetic
-    classes = logits.shape[-1]
-    piece, teams = _rows_per_launch(profile, classes), _teams(profile, logits)
-    walked = {name: view for name, view in views.items() if name in _MATRICES + _VECTORS}
-    variables = {name: users(name, view, **outputs(name)) for name, view in walked.items()}
-    operands = [_operand(variable, classes) for variable in variables.values()]
+    teams, fields = _teams(profile, logits), {"classes": logits.shape[-1]}
     spreads = flags["smooths"] or "probabilities" in views
     context = {
         **flags,
-        **{name: variables.get(name) for name in (*_MATRICES, *_VECTORS)},
         # Those whose classes are not adjacent.
         "scattered": frozenset(
             name
-            for name, view in walked.items()
+            for name, view in views.items()
             if view.dims and view.layout.strides[-1] != view.layout.dtype.itemsize
         ),
         "spreads": spreads,
@@ -86,66 +70,21 @@ def fill(plan: Plan, views: dict[str, View], call: LossCall, flags: dict[str, bo
         "team": teams.team,
         "held": teams.held,
     }
-
-    if flags["counted"]:
-        views["count"] = _add_count(plan, views, real, piece)
-        operands.append(Operand("count", "scalar4"))
-    walker = "cross_entropy_cpu" if profile.serial else "cross_entropy_gpu"
-    chunk, reduced = min(teams.rows, piece), call.reduction != "none"
-    numbers = map(Argument, ("smoothing", "z_loss", "softcap"))
+    name, chunk = "cross_entropy_cpu" if profile.serial else "cross_entropy_gpu", teams.rows
+    run = math.gcd(*(_adjacent_rows(views[n]) or 1 for n in ("logits", "grad") if n in views))
+    has_pixels = run >= teams.shape.width and fields["classes"] <= _MOST_PIXEL_CLASSES
+    if profile.serial and has_pixels and not spreads:
+        name, chunk, fields["run"] = "cross_entropy_pixels", _PIXELS_PER_GROUP, run
+    arguments = *call.scale_arguments, *map(Argument, ("smoothing", "z_loss", "softcap"))
     kernel = Kernel(
-        f"losses/{walker}.cl.j2",
-        walker,
+        f"losses/{name}.cl.j2",
+        name,
         real,
         teams.shape,
         chunk,
-        (*operands, *[_partials(real, chunk)] * reduced),
-        ("classes",),
-        (_IGNORE_INDEX, *call.scale_arguments, *numbers),
-        tuple(context.items()),
-        rough=True,
-        flushes=True,
+        (),
+        (),
+        arguments,
+        (*context.items(),),
     )
-    job = Job(logits.size // classes, views, {"classes": classes})
-    if reduced:
-        call.add_total(plan, add_reducing(plan, [(kernel, job)], real, piece), views)
-    else:
-        plan.add(kernel, [job], piece)
-
-
-def _add_count(plan: Plan, views: dict[str, View], real: DType, piece: int) -> View:
-    """Add the launch that counts the targets, by which a mean divides. Returns its view."""
-    classes, chunk = views["logits"].layout.shape[-1], min(8192, piece)
-    read = {"targets": views.get("batch", views["targets"])}
-    read |= {"weight": views["weight"]} if "weight" in views else {}
-    variables = {name: users(name, view) for name, view in read.items()}
-    kernel = Kernel(
-        "losses/count_targets.cl.j2",
-        "count_targets",
-        real,
-        Shape(plan.profile.group_of(plan.profile.max_group), 4),
-        chunk,
-        (*(_operand(variable, classes) for variable in variables.values()), _partials(real, chunk)),
-        ("classes",),
-        (_IGNORE_INDEX,),
-        tuple(({"weight": None} | variables).items()),
-        rough=True,
-        flushes=True,
-    )
-    job = Job(read["targets"].layout.size, read, {"classes": classes})
-    count, many = partials = add_reducing(plan, [(kernel, job)], real, piece)
-    if many > 1:
-        (count,) = plan.scratch([partial_bytes(real)])
-        add_total(plan, partials, real, count)
-    return count
-
-
-def _partials(real: DType, chunk: int) -> Operand:
-    return Operand("partials", "scalar4", True, partial_bytes(real), chunk)
-
-
-def _operand(variable: Variable, classes: int) -> Operand:
-    """The variable's operand, for a kernel whose unit of work is a row."""
-    (operand,) = variable.operands
-    entries = classes if variable.name in _MATRICES else int(variable.name != "weight")
-    return replace(operand, itemsize=operand.itemsize * entries, scattered=False)
+    rows.add_walk(plan, call, views, kernel, fields)

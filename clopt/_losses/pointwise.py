@@ -160,7 +160,7 @@ def _loss(
         divisor = max(call.input.size, 1) if reduction == "mean" else 1
         call.arguments |= arguments | {"divisor": divisor}
         call.arguments["grad_scale"] /= divisor
-        return call.run(name, shape, check, place, fill)
+        return call.run(name, lambda: shape, check, place, fill)
 
 
 def _broadcast(view: View, like: Layout) -> View:

@@ -53,12 +53,16 @@ class Addresses(NamedTuple):
     addresses: "ArrayType[int]"  # of those that are present
 
     @classmethod
-    def where_possible(cls, arrays: Sequence[Any]) -> "Addresses | Sequence[Any]":
-        """The arrays as `Addresses` if they are addressed arrays, and otherwise as they are."""
-        if not isinstance(arrays[0], AddressedArray):
-            return arrays
+    def of(cls, device: Device, arrays: Sequence[Any]) -> "Addresses | None":
+        """An adapter's arrays, which are all of one kind. None if they cannot go by address."""
+        if isinstance(arrays[0], AddressedArray):
+            addresses = [each.address for each in arrays]
+        elif device.profile.uses_host_memory and all(map(_is_aligned_on_host, arrays)):
+            addresses = [each.ctypes.data for each in arrays]
+        else:
+            return None
         layouts = tuple([layout_of(each.shape, each.strides, each.dtype) for each in arrays])
-        return cls(layouts, ArrayType("Q", [each.address for each in arrays]))
+        return cls(layouts, ArrayType("Q", addresses))
 
     def arrays(self, device: Device) -> list[AddressedArray | None]:
         rest = iter(self.addresses)
@@ -68,6 +72,10 @@ class Addresses(NamedTuple):
             else None
             for each in self.layouts
         ]
+
+
+def _is_aligned_on_host(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.aligned
 
 
 def is_array(value: object) -> bool:

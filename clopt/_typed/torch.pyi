@@ -10,6 +10,8 @@ from clopt.torch._clip import clip_grad_norm_
 from clopt.torch._loss.functions import cross_entropy
 from clopt.torch._loss.fuse import fuse_loss
 from clopt.torch._loss.functions import linear_cross_entropy
+from clopt.torch._loss.functions import linear_distillation_loss
+from clopt.torch._loss.functions import token_log_probs
 from clopt.torch._optimizer import TorchOptimizer
 
 class ADOPT(TorchOptimizer):
@@ -684,4 +686,6 @@ __all__ = [
     "cross_entropy",
     "fuse_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "token_log_probs",
 ]

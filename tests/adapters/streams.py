@@ -6,6 +6,7 @@ import re
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -201,6 +202,16 @@ class OnTheCpu:
 
             def current_stream(self, where):
                 return driver.current
+
+            def record_event(self, where):
+                def synchronize():
+                    assert driver.may_wait
+                    driver.log.append(("the host", "follows", "torch's event"))
+
+                return SimpleNamespace(query=lambda: False, synchronize=synchronize)
+
+            def is_capturing(self):
+                return driver.recorded is not None
 
             def has_bfloat16(self, where):
                 return False

@@ -49,7 +49,7 @@ def test_a_read_waits_for_the_step_or_for_any_replay(monkeypatch, captured):
 def test_a_wait_is_refused_during_a_capture(monkeypatch):
     stream = OnTheCpu(monkeypatch, "cpu-shape")
     _, optimizer = stepping(capturable=True)
-    with pytest.raises(clopt.Error, match="only a step can be captured"):
+    with pytest.raises(clopt.Error, match="only a step or a loss can be captured"):
         stream.capture(lambda: (optimizer.step(), optimizer.steps))
 
 

@@ -294,6 +294,26 @@ def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
         gc.enable()
 
 
+def test_a_graph_replays_an_output_layer_for_any_labels(monkeypatch):
+    monkeypatch.setattr("clopt.torch._loss.chunks.OPENING", 1)
+    x, w = (torch.randn(rows, 8, device="cuda", requires_grad=True) for rows in (300, 37))
+    target = torch.full((300,), -100, device="cuda")
+
+    def run():
+        loss = clopt.torch.linear_cross_entropy(x, w, target)
+        loss = loss + clopt.torch.token_log_probs(x, w, target).log_probs.square().mean()
+        return loss.detach(), *torch.autograd.grad(loss, (x, w))
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        made = run()
+    target.fill_(2)
+    graph.replay()
+    torch.testing.assert_close(made, run())
+
+
 def test_the_self_check_of_other_vendors_passes():
     where = torch.device("cuda", 0)
     assert self_check.first_fault(TorchStream(card_at(where), where), where) is None

@@ -4,44 +4,30 @@ from functools import partial
 
 import pytest
 import torch
-from streams import stream, stream_named  # noqa: F401
+from layers import (
+    CLASSES,
+    FEATURES,
+    ROWS,
+    TOLERANCE,
+    Work,
+    assert_near,
+    labels,
+    layer,
+    random,
+    where,  # noqa: F401
+)
+from streams import stream  # noqa: F401
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-import clopt
 from clopt.torch import cross_entropy, linear_cross_entropy
 from clopt.torch._backends import vendors
-from clopt.torch._loss import autograd, chunks, kernels
+from clopt.torch._loss import chunks, kernels
 
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-ROWS, FEATURES, CLASSES = 21, 8, 37
+# ruff: noqa: F811
+
 ALL = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 2.0, "ignore_index": 3}
-
-
-@pytest.fixture(params=["host", "cpu-shape", "cuda"])
-def where(request, monkeypatch):
-    """Chunks are of a few rows, and on a stream the classes are split and padded."""
-    monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
-    monkeypatch.setattr(chunks, "CARD", chunks.Tuning(1, 8, 16))
-    return "cpu" if request.param == "host" else stream_named(request.param, monkeypatch).device
-
-
-def random(where, *shape, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator).to(where, dtype).requires_grad_()
-
-
-def labels(where, *shape, ignored=-100):
-    target = torch.randint(CLASSES, shape, generator=torch.Generator().manual_seed(0))
-    target.view(-1)[1::4], target.view(-1)[:1] = ignored, CLASSES - 1
-    return target.to(where)
-
-
-def layer(where, dtype=torch.float32, rows=(ROWS,)):
-    shapes = (*rows, FEATURES), (CLASSES, FEATURES), (CLASSES,)
-    return [random(where, *shape, dtype=dtype) for shape in shapes]
 
 
 def unfused(x, target, weight=None, reduction="mean", z_loss=0, softcap=None, **options):
@@ -66,11 +52,6 @@ def unfused_linear(x, w, b, target, **options):
 
 def fused_linear(x, w, b, target, **options):
     return linear_cross_entropy(x, w, target, linear_bias=b, **options)
-
-
-def assert_near(got, wanted, tolerance):
-    largest = wanted.abs().max().item() if wanted.numel() else 0
-    torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * largest)
 
 
 def check(ours, theirs, leaves, *rest, upstream=-0.3, tolerance=None, **options):
@@ -249,26 +230,6 @@ def test_tied_weights(where):
     check(tied(fused_linear), tied(unfused_linear), [w], labels(where, ROWS))
 
 
-class Work(TorchDispatchMode):
-    """Counts multiplications in products, and notes the largest tensor."""
-
-    def __init__(self):
-        super().__init__()
-        self.multiplications = self.largest = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function is torch.ops.clopt.cross_entropy.default:
-            with self:  # to look inside
-                return autograd._evaluate(*arguments[:5], kernels.Settings(*arguments[5:]))
-        result = function(*arguments, **options or {})
-        if "mm" in function.__name__:
-            a, b = [each for each in arguments if isinstance(each, torch.Tensor)][-2:]
-            self.multiplications += a.numel() * b.shape[1]
-        if isinstance(result, torch.Tensor):
-            self.largest = max(self.largest, result.numel())
-        return result
-
-
 @pytest.mark.parametrize("frozen", [(), (0,), (1,), (0, 1)])
 def test_no_work_for_a_gradient_that_nobody_wants(where, frozen):
     leaves, target = layer(where), labels(where, ROWS, ignored=0)
@@ -341,14 +302,13 @@ def test_torch_compile_has_one_graph(where, reduction):
 def test_the_operator_is_as_it_is_declared(where, linear):
     inputs = layer(where) if linear else [random(where, CLASSES, ROWS).T]
     inputs, wanted = [each.detach() for each in inputs], [True] * len(inputs)
-    settings = (torch.bfloat16 if linear else torch.float32, "mean", -100, 0.0, 0.0, None)
-    arguments = inputs, labels(where, ROWS), None, None, wanted, *settings
-    assert set(torch.library.opcheck(torch.ops.clopt.cross_entropy, arguments).values()) == {
-        "SUCCESS"
-    }
+    dtype = torch.bfloat16 if linear else torch.float32
+    settings = kernels.Settings("cross_entropy", dtype, "mean", -100)
+    arguments = inputs, labels(where, ROWS), [], wanted, *settings
+    assert set(torch.library.opcheck(torch.ops.clopt.loss, arguments).values()) == {"SUCCESS"}
 
 
-def test_nothing_waits_for_the_card(stream):  # noqa: F811
+def test_nothing_waits_for_the_card(stream):
     def run():
         loss = fused_linear(*leaves, target) + cross_entropy(functional.linear(*leaves), target)
         return torch.autograd.grad(loss / 2, leaves)
@@ -360,12 +320,39 @@ def test_nothing_waits_for_the_card(stream):  # noqa: F811
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
-def test_a_graph_refuses_a_loss(stream):  # noqa: F811
-    arguments = random(stream.device, ROWS, CLASSES), labels(stream.device, ROWS)
-    before = cross_entropy(*arguments)
-    with pytest.raises(clopt.Error, match="only a step can be captured"):
-        stream.capture(lambda: cross_entropy(*arguments))
-    assert cross_entropy(*arguments) == before
+def test_a_graph_replays_a_loss(stream):
+    def both():
+        return (loss := cross_entropy(x, target)), *torch.autograd.grad(loss, x, half)
+
+    x, target = random(stream.device, ROWS, CLASSES), labels(stream.device, ROWS)
+    half, made = torch.tensor(0.5, device=stream.device), []
+    both()
+    replay = stream.capture(lambda: made.extend(both()))
+    for factor in (2, -1):
+        x.data.mul_(factor)
+        target.copy_(target.roll(1))
+        wanted = both()  # This must leave the graph's own addresses alone.
+        replay()
+        torch.testing.assert_close(made, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none", "z_loss": 0.01, "softcap": 2.0}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("pixels", [(4, 4), (3, 7), (23, 101)])
+def test_images(pixels, dtype, options):
+    weight = random("cpu", CLASSES).detach().abs() if options else None
+    x, target = random("cpu", 3, CLASSES, *pixels, dtype=dtype), labels("cpu", 3, *pixels)
+    check(cross_entropy, unfused, [x], target, weight, **options)
+    check(lambda x, *rest: cross_entropy(x * 1, *rest, inplace=True), unfused, [x], target)
+
+
+def test_an_image_with_a_masked_class_and_an_ignored_nan():
+    x, target = random("cpu", 1, 3, 20).detach(), torch.tensor([[-100] + [0] * 19])
+    x[0, 2], x[0, :, 0] = -torch.inf, torch.nan
+    loss = cross_entropy(x.requires_grad_(), target)
+    wanted = unfused(x[..., 1:].double(), target[:, 1:])
+    (slope,) = torch.autograd.grad(wanted, x)
+    torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), (wanted.float(), slope))
 
 
 @pytest.mark.parametrize("wrong", [CLASSES, -1, 2**40])
@@ -483,9 +470,10 @@ def test_bfloat16_on_cards_before_and_from_ampere(monkeypatch, major):
         return addmm(total, a.float(), b.float(), beta=beta, out=out)
 
     inputs, target = layer("cpu", torch.bfloat16), labels("cpu", ROWS)
-    monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=8))
+    monkeypatch.setattr(chunks, "HOST", chunks.HOST._replace(nbytes=1, rows=2))
+    monkeypatch.setattr("clopt.torch._loss.layer.FEW_CHUNKS", 1)
     monkeypatch.setattr(torch, "addmm", as_on_the_card)
-    monkeypatch.setattr(chunks, "VENDORS", {"cpu": vendors.Nvidia()})
+    monkeypatch.setattr("clopt.torch._loss.layer.VENDORS", {"cpu": vendors.Nvidia()})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 5))
     (got,) = torch.autograd.grad(fused_linear(*inputs, target), inputs[1])
     exact = [each.detach().double().requires_grad_() for each in inputs]

@@ -96,7 +96,8 @@ class Machine(TorchDispatchMode):
         return handle
 
     def current_stream(self, where):
-        return SimpleNamespace(sycl_queue=self.current)
+        event = SimpleNamespace(query=lambda: False, synchronize=self.synchronize)
+        return SimpleNamespace(sycl_queue=self.current, record_event=lambda: event)
 
     def device_count(self):
         return 1
@@ -130,6 +131,9 @@ class Rocm(Machine):
     def synchronize(self, where=None):
         self.hip.streams[self.current].run()
 
+    def is_current_stream_capturing(self):
+        return self.hip.streams[self.current].graph is not None
+
     def keep(self, storage):
         self.hip.memory.add(storage.data_ptr(), storage.nbytes(), storage)
 
@@ -153,7 +157,7 @@ class Rocm(Machine):
             call()
         finally:
             stream.graph = None
-        return lambda: self.synchronize() or [work() for work in graph]
+        return torch.no_grad()(lambda: self.synchronize() or [work() for work in graph])
 
     @contextmanager
     def busy(self):
@@ -168,7 +172,6 @@ class Xpu(Machine):
     def __init__(self, monkeypatch):
         self._queues, self._kept = {}, []
         super().__init__(monkeypatch, vendors.Intel)
-        monkeypatch.setattr(torch.xpu, "is_current_stream_capturing", lambda: False)
 
     def Stream(self, where=None):
         queue = dpctl_module().SyclQueue("opencl:cpu", property="in_order")

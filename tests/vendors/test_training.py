@@ -1,8 +1,10 @@
 """Training through each vendor's real compiler and calls, against float64."""
 
+import layers
 import numpy as np
 import pytest
 import table
+import test_heads
 import torch
 from support import FORMATS, THREE_BYTES
 
@@ -10,6 +12,7 @@ import clopt
 import clopt.torch
 from clopt._devices.cards.comgr import Comgr
 from clopt.torch._backends import self_check
+from clopt.torch._loss import chunks
 
 SHAPES = [(3, 5), (2100,), (), (9, 20)]
 
@@ -155,3 +158,26 @@ def test_linear_cross_entropy(machine):
         rtol=1e-4,
         atol=1e-6,
     )
+
+
+def test_log_probs_and_distillation_with_rows_skipped(machine, monkeypatch):
+    monkeypatch.setattr(chunks, "CARD", chunks.Tuning(1, 2, 16))
+    monkeypatch.setattr(chunks, "OPENING", 1)
+    (x, w, b), target = layers.layer("cpu", rows=(5,)), layers.labels("cpu", 5)
+    test_heads.check_log_probs([x, w, b], target, temperature=0.7)
+    teacher = test_heads.teacher_of("cpu", rows=(5,))
+    test_heads.check_divergence([x, w], teacher, mask=target >= 0, beta=0.3)
+
+
+def test_a_graph_replays_an_output_layer_for_any_labels(rocm, monkeypatch):
+    monkeypatch.setattr(chunks, "OPENING", 1)
+    (x, w, _), target, made = layers.layer("cpu", rows=(3,)), torch.tensor([-100, -100, 1]), []
+
+    def run():
+        return with_gradients(clopt.torch.linear_cross_entropy(x, w, target), (x, w))
+
+    run()
+    replay = rocm.capture(lambda: made.extend(run()))
+    target.fill_(2)
+    replay()
+    torch.testing.assert_close(made, run())

@@ -22,6 +22,14 @@ class Vendor(ABC):
     def current_stream(self, where: torch.device) -> int:
         return torch._C._cuda_getCurrentRawStream(where.index)  # The public way makes an object.
 
+    def record_event(self, where: torch.device) -> Any:
+        """torch's event for the end of all that is now on the current stream."""
+        return self.module.current_stream(where).record_event()
+
+    def is_capturing(self) -> bool:
+        # `bool()` is False, for a torch that has no graphs on these cards.
+        return bool(getattr(self.module, "is_current_stream_capturing", bool)())
+
     @abstractmethod
     def has_bfloat16(self, where: torch.device) -> bool:
         """Whether it has instructions for such products. Without them, float32 is far faster."""
@@ -56,9 +64,7 @@ class Intel(Vendor):
     module = torch.xpu
 
     def open(self, where: torch.device) -> Card:
-        # `bool()` is False, for a torch that has no graphs on these cards.
-        is_capturing = getattr(torch.xpu, "is_current_stream_capturing", bool)
-        return SyclCard(self.module.current_stream(where).sycl_queue, is_capturing)
+        return SyclCard(self.module.current_stream(where).sycl_queue, self.is_capturing)
 
     def current_stream(self, where: torch.device) -> int:
         return torch._C._xpu_getCurrentRawStream(where.index)

@@ -12,18 +12,26 @@ from torch import Tensor
 
 from clopt.torch import _views as views
 from clopt.torch._loss import chunks, kernels
+from clopt.torch._loss.counting import Count
 from clopt.torch._loss.kernels import Settings
 from clopt.torch._loss.pages import in_huge_pages
+
+# By the place of each result that has a gradient.
+_UPSTREAMS = "upstream", "entropy_upstream"
 
 
 def differentiable(
     inputs: Sequence[Tensor],
     target: Tensor,
-    weight: Tensor | None,
+    constants: Sequence[Tensor],
     settings: Settings,
     overwrite: bool = False,
-) -> Tensor:
-    """`inputs` are logits with classes last, or rows with a layer's weight and any bias."""
+    count: Count | None = None,
+) -> list[Tensor]:
+    """The results. `inputs` are logits with classes last, or rows with a layer's weight and bias.
+
+    `constants` are as `chunks.evaluate` takes them. `count` is the targets', if it is on its way.
+    """
     wanted = tuple(torch.is_grad_enabled() and each.requires_grad for each in inputs)
     early = (
         settings.reduction != "none"  # Each row would have its own factor.
@@ -33,18 +41,19 @@ def differentiable(
         and not (torch.compiler.is_compiling() and len(inputs) == 1)
     )
     overwrite = overwrite and not (_is_recorded() or _has_saved_tensor_hooks())
-    apply: Callable[..., Tensor] = _Loss.apply
-    loss = apply(settings, wanted, early, overwrite, target, weight, *inputs)
+    apply: Callable[..., Sequence[Tensor]] = _Loss.apply
+    results = list(apply(settings, wanted, early, overwrite, count, target, *inputs, *constants))
     if torch.compiler.is_compiling() and any(wanted):
-        loss = _differentiable_once(loss, list(inputs))
-    return loss
+        for k in range(1 + settings.entropy):
+            results[k] = _differentiable_once(results[k], list(inputs))
+    return results
 
 
 def _refuse_second_derivative() -> None:
     """For a backward pass, in which autograd is on only with create_graph=True."""
     if torch.is_grad_enabled():
         raise RuntimeError(
-            "clopt's cross-entropy has no second derivative, and create_graph=True asks for one; "
+            "clopt's losses have no second derivative, and create_graph=True asks for one; "
             f"{kernels.INSTEAD}"
         )
 
@@ -71,77 +80,96 @@ class _Loss(torch.autograd.Function):
         wanted: tuple[bool, ...],
         early: bool,
         overwrite: bool,
+        count: Count | None,
         target: Tensor,
-        weight: Tensor | None,
-        *inputs: Tensor,
-    ) -> Tensor:
-        ctx.call = settings, wanted, early, overwrite
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """`tensors` are the inputs, which are as many as `wanted`, and then the constants."""
+        if len(wanted) > 1 and not _is_recorded():  # The backward pass may need it too.
+            count = _untraced_count(target, tensors[1], settings, count)
+        ctx.call = settings, wanted, early, overwrite, count, len(tensors)
         now = [early and each for each in wanted]
-        loss, *grads = _run(inputs, target, weight, None, now, settings, overwrite)
-        ctx.save_for_backward(*(grads if early else (target, weight, *inputs)))
-        return loss
+        made = _run(tensors, target, [], now, settings, overwrite, count)
+        results = len(made) - sum(now)
+        ctx.save_for_backward(*(made[results:] if early else (target, *tensors)))
+        return tuple(made[:results])
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        settings, wanted, early, overwrite = ctx.call
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        settings, wanted, early, overwrite, count, given = ctx.call
         if not torch.compiler.is_compiling():
             _refuse_second_derivative()
         last_use = not (_is_recorded() or torch._C._autograd._get_current_graph_task_keep_graph())
         saved = ctx.saved_tensors
         if not early:
-            target, weight, *inputs = saved
-            upstream = upstream.expand(inputs[0].shape[:-1])
-            overwrite = overwrite and last_use
-            grads = _run(inputs, target, weight, upstream, wanted, settings, overwrite)[1:]
+            target, *tensors = saved
+            by_row = [u.expand(tensors[0].shape[:-1]) for u in upstreams[: 1 + settings.entropy]]
+            made = _run(tensors, target, by_row, wanted, settings, overwrite and last_use, count)
+            grads = made[len(upstreams) :]
         elif last_use:
-            _multiply(grads := list(saved), upstream)
+            _multiply(grads := list(saved), upstreams[0])
         else:
-            grads = _multiplied(list(saved), upstream)
+            grads = _multiplied(list(saved), upstreams[0])
         rest = iter(grads)
-        return (None,) * 6 + tuple(next(rest) if each else None for each in wanted)
+        of_inputs = tuple(next(rest) if each else None for each in wanted)
+        return (*[None] * 6, *of_inputs, *[None] * (given - len(wanted)))
 
 
 def _run(
-    inputs: Sequence[Tensor],
+    tensors: Sequence[Tensor],
     target: Tensor,
-    weight: Tensor | None,
-    upstream: Tensor | None,
+    upstreams: Sequence[Tensor],
     wanted: Sequence[bool],
     settings: Settings,
     overwrite: bool,
+    count: Count | None,
 ) -> list[Tensor]:
-    """The loss, and each wanted gradient."""
+    """The results, and then each wanted gradient."""
     if _is_recorded():
-        return list(_operator(list(inputs), target, weight, upstream, list(wanted), *settings))
-    return _untraced(inputs, target, weight, upstream, wanted, settings, overwrite)
+        return list(_operator(list(tensors), target, list(upstreams), list(wanted), *settings))
+    return _untraced(tensors, target, upstreams, wanted, settings, overwrite, count)
+
+
+def _count(
+    target: Tensor, weight: Tensor, settings: Settings, started: Count | None
+) -> Count | None:
+    views.require_memory("target", target)
+    return chunks.count_if_worth_it(target, weight, settings.options().ignore_index, started)
 
 
 def _evaluate(
-    inputs: Sequence[Tensor],
+    tensors: Sequence[Tensor],
     target: Tensor,
-    weight: Tensor | None,
-    upstream: Tensor | None,
+    upstreams: Sequence[Tensor],
     wanted: Sequence[bool],
     settings: Settings,
     overwrite: bool = False,
+    count: Count | None = None,
 ) -> list[Tensor]:
-    labels = ("target", "weight", "the upstream gradient", "input", "linear_weight", "linear_bias")
-    for label, tensor in zip(labels, (target, weight, upstream, *inputs), strict=False):
-        if tensor is not None:
+    inputs, constants = tensors[: len(wanted)], tensors[len(wanted) :]
+    of_constants = ["teacher_input", "teacher_weight"] if len(constants) == 2 else ["weight"]
+    for labels, group in (
+        (["input", "linear_weight", "linear_bias"], inputs),
+        (["target", *of_constants], [target, *constants]),
+        (["the upstream gradient"] * 2, upstreams),
+    ):
+        for label, tensor in zip(labels, group, strict=False):
             views.require_memory(label, tensor)
+    factors = dict(zip(_UPSTREAMS, upstreams, strict=False))
     if len(inputs) > 1:
-        return chunks.evaluate(inputs, target, weight, upstream, wanted, settings)
-    (logits,) = inputs
+        count = _count(target, inputs[1], settings, count)
+        return chunks.evaluate(inputs, target, constants, factors, wanted, settings, count)
+    (logits,), weight = inputs, constants[0] if constants else None
     overwrite = overwrite and wanted[0] and _can_be_written(logits, target, weight)
     grad = None
     if wanted[0]:
         grad = logits.detach() if overwrite else in_huge_pages(torch.empty_like(logits))
-    loss = settings.empty_loss(logits)
-    others = {"targets": target, "weight": weight, "upstream": upstream, "grad": grad}
-    kernels.cross_entropy(settings.options(), logits, loss=loss, **others)
+    results = settings.empty_results(logits)
+    others = {"targets": target, "weight": weight, "grad": grad}
+    kernels.cross_entropy(settings, {"logits": logits, **others, **factors, **results})
     if overwrite:  # Another node that has saved the logits will now say so.
         torch.autograd.graph.increment_version(logits)
-    return [loss] if grad is None else [loss, grad]
+    return [*results.values(), *([] if grad is None else [grad])]
 
 
 def _can_be_written(logits: Tensor, *others: Tensor | None) -> bool:
@@ -152,31 +180,32 @@ def _can_be_written(logits: Tensor, *others: Tensor | None) -> bool:
 
 # Even when torch.compile gives up on a caller, it tries to trace the functions that it calls.
 _untraced: Callable[..., list[Tensor]] = torch._disable_dynamo(_evaluate)  # type: ignore[attr-defined]
+_untraced_count: Callable[..., Count | None] = torch._disable_dynamo(_count)  # type: ignore[attr-defined]
 _multiply: Callable[..., None] = torch._disable_dynamo(kernels.multiply)  # type: ignore[attr-defined]
 
 # torch.compile then leaves them out of its CUDA graphs.
 _TAGS = [torch.Tag.cudagraph_unsafe]
 _SCHEMA = (
-    "(Tensor[] inputs, Tensor target, Tensor? weight, Tensor? upstream, bool[] wanted, "
+    "(Tensor[] tensors, Tensor target, Tensor[] upstreams, bool[] wanted, str head, "
     "ScalarType dtype, str reduction, int ignore_index, float label_smoothing, float z_loss, "
-    "float? softcap) -> Tensor[]"
+    "float? softcap, float temperature, float beta, bool entropy, bool top1) -> Tensor[]"
 )
 _CHAIN_SCHEMA = "(Tensor[] grads, Tensor upstream) -> Tensor[]"
 
 
-@torch.library.custom_op("clopt::cross_entropy", mutates_args=(), schema=_SCHEMA, tags=_TAGS)
+@torch.library.custom_op("clopt::loss", mutates_args=(), schema=_SCHEMA, tags=_TAGS)
 def _operator(*arguments: Any) -> list[Tensor]:
-    inputs, target, weight, upstream, wanted, *settings = arguments
-    return _evaluate(inputs, target, weight, upstream, wanted, Settings(*settings))
+    tensors, target, upstreams, wanted, *settings = arguments
+    return _evaluate(tensors, target, upstreams, wanted, Settings(*settings))
 
 
 @_operator.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    (x, *layer), _, _, _, wanted, *rest = arguments
-    settings = Settings(*rest)
+    tensors, _, _, wanted, *rest = arguments
+    settings, (x, *layer) = Settings(*rest), tensors[: len(wanted)]
     dx = x.new_empty(x.shape, dtype=settings.dtype) if layer else torch.empty_like(x)
-    grads = [dx, *(each.new_empty(each.shape) for each in layer)]
-    return [settings.empty_loss(x), *(g for g, wants in zip(grads, wanted, strict=True) if wants)]
+    grads = zip([dx, *(each.new_empty(each.shape) for each in layer)], wanted, strict=True)
+    return [*settings.empty_results(x).values(), *(grad for grad, wants in grads if wants)]
 
 
 @torch.library.custom_op("clopt::chain", mutates_args=(), schema=_CHAIN_SCHEMA, tags=_TAGS)

@@ -5,16 +5,20 @@ output layer returns a stand-in, and its loss function is one that takes the sta
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from clopt.torch._loss.counting import Count, can_count
+from clopt.torch._loss.functions import over_layer
+from clopt.torch._loss.kernels import Settings
 from clopt.torch._loss.logits import Logits, refuse
 
 Swap = tuple[nn.Module, str, object]
 
 _ABSENT = object()
+_IGNORED = -100
 NOT_PLAIN = "its logits do not come from a plain torch.nn.Linear"
 
 
@@ -37,17 +41,54 @@ class Swapped:
                 vars(owner)[name] = value
 
 
+class EarlyCount(NamedTuple):
+    """The rows that count, from before the model ran, so that the loss need not wait for them."""
+
+    labels: Tensor
+    version: int
+    are_shifted: bool
+    rows: Count
+
+    @classmethod
+    def of(cls, labels: object, shift_labels: object) -> "EarlyCount | None":
+        given = labels if shift_labels is None else shift_labels
+        if torch.compiler.is_compiling() or not (type(given) is Tensor and given.ndim):
+            return None
+        if given.is_inference() or not can_count(given):  # The former has no version.
+            return None
+        count = Count(given[..., 1:] if shift_labels is None else given, _IGNORED)
+        return cls(given, given._version, shift_labels is not None, count)
+
+    def holds_for(self, labels: Tensor, are_shifted: bool, ignore_index: int) -> bool:
+        """A model may have changed its labels. Too low a count would drop rows."""
+        same = labels is self.labels and labels._version == self.version
+        return same and (are_shifted, ignore_index) == (self.are_shifted, _IGNORED)
+
+
+def fused_loss(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    count: Count | None,
+    **options: Any,
+) -> Tensor:
+    settings = Settings("cross_entropy", x.dtype, **options)
+    return over_layer(settings, x, weight, bias, target, count=count)[0]
+
+
 def fused_call(
     model: Any,
     forward: Callable[..., Any],
     loss: Callable[..., Tensor],
     arguments: tuple[Any, ...],
     keywords: dict[str, Any],
+    early: EarlyCount | None = None,
 ) -> Any:
     taken: list[Tensor] = []
 
     def loss_function(*arguments: Any, **keywords: Any) -> Tensor:
-        taken.append(_causal_loss(loss, *arguments, **keywords))
+        taken.append(_causal_loss(loss, early, *arguments, **keywords))
         return taken[-1]
 
     with Swapped([(model, "_loss_function", loss_function), *stand_ins(model)]):
@@ -82,11 +123,12 @@ def stand_ins(model: Any) -> list[Swap]:
 
 def _causal_loss(
     loss: Callable[..., Tensor],
+    early: EarlyCount | None,
     logits: object,
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = _IGNORED,
     shift_labels: Tensor | None = None,
     **_: object,
 ) -> Tensor:
@@ -94,13 +136,17 @@ def _causal_loss(
     if not isinstance(logits, Logits):
         refuse(NOT_PLAIN)
     (x, weight, bias, autocast), softcap = logits.folded()
+    given = labels if shift_labels is None else shift_labels
+    holds = early and early.holds_for(given, shift_labels is not None, ignore_index)
+    counted = early.rows if early and holds else None
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     x, target = x.flatten(0, -2), shift_labels.to(x.device).flatten()
-    options = {"linear_bias": bias, "ignore_index": ignore_index, "softcap": softcap}
+    options = {"ignore_index": ignore_index, "softcap": softcap}
     count = num_items_in_batch
+    reduction = "mean" if count is None else "sum"
     with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-        total = loss(x, weight, target, reduction="mean" if count is None else "sum", **options)
+        total = loss(x, weight, bias, target, counted, reduction=reduction, **options)
     if count is None:
         return total
     return total / (count.to(x.device) if isinstance(count, Tensor) else count)

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from clopt.torch._loss.call import fused_call
-from clopt.torch._loss.functions import linear_cross_entropy
+from clopt.torch._loss.call import EarlyCount, fused_call, fused_loss
 from clopt.torch._loss.trial import try_out
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,7 +55,8 @@ def _fusing(signature: inspect.Signature) -> Callable[..., Any]:
         labels = arguments[place] if place < len(arguments) else keywords.get("labels")
         if labels is None or not self.training:
             return self._unfused_forward(*arguments, **keywords)
-        return fused_call(self, self._unfused_forward, linear_cross_entropy, arguments, keywords)
+        early = EarlyCount.of(labels, keywords.get("shift_labels"))
+        return fused_call(self, self._unfused_forward, fused_loss, arguments, keywords, early)
 
     vars(forward).update(__signature__=signature, _fuses_loss=True)  # Trainer reads the first.
     return forward

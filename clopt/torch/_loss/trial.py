@@ -59,12 +59,13 @@ class _Features:
 def _unfused_loss(
     x: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     target: Tensor,
-    linear_bias: Tensor | None,
+    count: object,
     softcap: float | None,
     **options: Any,
 ) -> Tensor:
     """The loss in plain torch, for the trial. A kernel would open a device that may go unused."""
-    logits = nn.functional.linear(x, weight, linear_bias).float()
+    logits = nn.functional.linear(x, weight, bias).float()
     logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
     return nn.functional.cross_entropy(logits, target, **options)
