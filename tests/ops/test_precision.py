@@ -297,3 +297,12 @@ def test_bytes_a_parameter_from_real_allocations(shape, monkeypatch, name, limit
     assert optimizer.state_nbytes / count == pytest.approx(
         limit - 2 * params[0].dtype.itemsize, abs=0.02
     )
+
+
+@pytest.mark.parametrize("master_bits", [32, 24])
+def test_a_float16_zero_gathers_steps_that_are_each_too_small_for_it(master_bits):
+    weight = device([0, 0], "float16")
+    optimizer = clopt.SGD([weight], 2**-27, master_bits=master_bits)
+    for _ in range(64):
+        optimizer.step([device([1, -1], "float16")])
+    assert weight.get().tolist() == [-(2**-21), 2**-21]
