@@ -15,6 +15,12 @@ def test_devices_marks_the_default(capsys):
     assert f"{clopt.default_queue().device.name}  (default)" in capsys.readouterr().out
 
 
+def test_a_broken_torch_does_not_hide_the_devices(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('no libcudnn')")
+    done = python("-m", "clopt", "devices", cwd=tmp_path)
+    assert ("(default)" in done.stdout, "imported: no libcudnn" in done.stderr) == (True, True)
+
+
 def test_a_device_that_does_not_exist():
     done = python("-m", "clopt", "devices", check=False, PYOPENCL_CTX="nonesuch")
     assert (done.returncode, done.stderr[:38]) == (1, "clopt: PYOPENCL_CTX=nonesuch names no ")

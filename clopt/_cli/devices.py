@@ -1,6 +1,7 @@
 """List the OpenCL devices and torch's cards, what each supports, and which is the default."""
 
 import argparse
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -41,8 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
 def torch_cards() -> list[Any]:
     if not find_spec("torch"):
         return []
-    from clopt.torch._backends.vendors import cards
-
+    try:
+        from clopt.torch._backends.vendors import cards
+    except (ImportError, OSError) as error:  # It must not keep the OpenCL devices from a report.
+        print(f"clopt: torch is installed, but cannot be imported: {error}", file=sys.stderr)
+        return []
     return cards()
 
 

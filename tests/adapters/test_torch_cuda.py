@@ -180,7 +180,7 @@ def test_the_host_runs_far_ahead_on_a_side_stream(count, ahead):
             param.grad = grad
         optimizer.step()
 
-    steps = range(ahead)  # The driver takes about 4 MB of addresses before it has the host wait.
+    steps = range(ahead)  # The pinned ring takes 4 MiB of addresses before the host has to wait.
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(4):
             step(0)

@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import sys
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,7 +53,8 @@ def test_rocms_libraries_are_looked_for_beside_torch_first(
     names = hip.library_names(stem, rocm, tmp_path)
     assert names[0] == first
     (tmp_path / names[-1]).touch()
-    assert hip.library_names(stem, rocm, tmp_path) == [tmp_path / names[-1], *names]
+    monkeypatch.setitem(sys.modules, "rocm_sdk", SimpleNamespace(find_libraries=lambda _: ["sdk"]))
+    assert hip.library_names(stem, rocm, tmp_path) == [tmp_path / names[-1], "sdk", *names]
 
 
 def opencl_card(domain, capability=(9, 0)):
@@ -151,8 +153,8 @@ class LazyCard:
     def record(self, stream):
         return self.done + len(self.queue)
 
-    def has_ended(self, event):
-        return event <= self.done
+    def side_stream(self):
+        return nullcontext()
 
     def wait_for_event(self, event):
         self.waits += 1
@@ -171,6 +173,6 @@ def test_the_ring_keeps_each_upload_until_it_is_read(sizes):
         for source, target in zip(sources, targets, strict=True):
             ring.upload(target.ctypes.data, reused := source.copy(), 0)
             reused[:] = 0
-    assert not card.waits or sum(size + 63 for size in sizes) > 1024
+    assert not card.waits or sum(sizes) > 1024
     card.wait_for_event(card.record(0))
     assert list(map(bytes, targets)) == list(map(bytes, sources))

@@ -10,7 +10,7 @@ from streams import forget_cards
 
 import clopt
 import clopt.torch
-from clopt._devices.cards import driver_card, hip, sycl
+from clopt._devices.cards import driver_card, hip, staging, sycl
 from clopt._devices.cards.stream import Stream
 from clopt.torch._backends import self_check
 
@@ -74,6 +74,14 @@ def dropped_wait_for_a_stream(monkeypatch):
     monkeypatch.setattr(driver_card.DriverCard, "wait_for_stream", lambda *_: None)
 
 
+def dropped_wait_between_streams(monkeypatch):
+    monkeypatch.setattr(driver_card.DriverCard, "follow", lambda *_: None)
+
+
+def lost_uploads(monkeypatch):
+    monkeypatch.setattr(staging.Staging, "upload", lambda *_: None)
+
+
 def launches_on_the_default_stream(monkeypatch):
     monkeypatch.setattr(Stream, "_switch_to_current", lambda _: 0)
 
@@ -113,6 +121,8 @@ def assert_refused(passes, device):
         swapped_copies,
         dropped_wait_for_an_event,
         dropped_wait_for_a_stream,
+        dropped_wait_between_streams,
+        lost_uploads,
         launches_on_the_default_stream,
         barriers_that_do_not_wait,
         inexact_exponentials,

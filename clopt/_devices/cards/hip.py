@@ -88,4 +88,4 @@ def library_names(stem: str, rocm: str, folder: Path) -> list[str | Path]:
         names = [f"{stem}_{version}.dll", f"{stem}{major:02}{minor:02}.dll", f"{stem}.dll"]
     else:
         names = [f"lib{stem}.so.{version}", f"lib{stem}.so"]
-    return [*found, *(folder / name for name in names if (folder / name).exists()), *names]
+    return [*(folder / name for name in names if (folder / name).exists()), *found, *names]

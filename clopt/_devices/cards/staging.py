@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 RING_BYTES = 2**22
 _PARTS = 4  # A large upload fills one part of the ring while the card reads another.
+_MOST_UPLOADS = 4096  # in the ring at once. Each keeps an event.
 
 
 class Staging:
@@ -42,10 +43,12 @@ class Staging:
         position, unread = self._position, self._unread
         if size > (rest := -position % RING_BYTES):
             position += rest
-        while unread and self._card.has_ended(unread[0][1]):
-            unread.popleft()
-        while unread and unread[0][0] < position + size - RING_BYTES:
-            self._card.wait_for_event(unread[0][1])
-            unread.popleft()
-        self._position = position + size + -size % 64
+        if unread and unread[0][0] < (reused := position + size - RING_BYTES):
+            # It frees a whole part, so that this is rare. Waiting for an event outside the side
+            # stream's block would spoil a graph that another thread is capturing.
+            with self._card.side_stream():
+                while unread and unread[0][0] < reused + RING_BYTES // _PARTS:
+                    self._card.wait_for_event(unread[0][1])
+                    unread.popleft()
+        self._position = position + size + -size % (RING_BYTES // _MOST_UPLOADS or 1)
         return position

@@ -115,7 +115,7 @@ class Stream(Device):
         return self._card.has_ended(event)
 
     def check(self) -> None:
-        """A launch that fails raises at once. After a kernel's fault, so does every call."""
+        """There is nothing to do: a launch that fails raises at once."""
 
     def _switch_to_current(self) -> int:
         """If the framework has changed streams, go on in the new one, after the old one's work."""

@@ -62,8 +62,8 @@ def interface() -> dict[str, Any]:
             folder = Path(str(import_module("dpctl").__file__)).parent
     except ImportError as error:
         raise UnavailableError(
-            f"dpctl could not be imported ({error}); install clopt with its extra xpu, which "
-            "brings the dpctl that fits torch's own SYCL"
+            f"dpctl could not be imported ({error}); install clopt with its extra xpu, and "
+            "name your torch's exact version in that command, so that pip keeps it"
         ) from None
     name = "DPCTLSyclInterface.dll" if os.name == "nt" else "libDPCTLSyclInterface.so"
     library = first_library([folder / name], "dpctl is incomplete; install it again")

@@ -61,20 +61,29 @@ def _steps(stream: Device, where: torch.device) -> Pairs:
     start, signs = 8 + np.arange(_SIZE) % 7, np.where(np.arange(_SIZE) % 3, 1, -1)
     weight, direction = (_placed(x, torch.bfloat16, where) for x in (start, signs))
     grad = 2 * direction
-    weights, grads = _arrays(stream, weight), _arrays(stream, grad)
-    optimizer = clopt.Adam(weights, 0.25, master_bits=24, state_dtype="int8", max_grad_norm=1)
-    yield optimizer.step(grads).grad_norm, 2 * math.sqrt(_SIZE)
+    optimizer = clopt.Adam(
+        _arrays(stream, weight), 0.25, master_bits=24, state_dtype="int8", max_grad_norm=1
+    )
+    yield optimizer.step(_arrays(stream, grad)).grad_norm, 2 * math.sqrt(_SIZE)
     yield _on_host(weight), start - 0.25 * signs
 
-    # Nothing is left to compile, so this step is enqueued at once. Out of turn, it would meet a
-    # gradient of 0, or torch would copy the weight too soon.
+    # Nothing is left to compile, so this step is enqueued at once. Its gradient's new address has
+    # to be uploaded. Without that, or out of turn, it would meet a gradient of 0.
     grad.zero_()
-    ballast = torch.zeros(_BALLAST[0], dtype=torch.float32, device=where)
+    later, ballast = (
+        torch.zeros_like(grad),
+        torch.zeros(_BALLAST[0], dtype=torch.float32, device=where),
+    )
     for _ in range(_BALLAST[1]):
         ballast += 1
-    torch.add(direction, direction, out=grad)
-    optimizer.step(grads)
-    yield _on_host(weight.clone()), start - 0.5 * signs
+    torch.add(direction, direction, out=later)
+    optimizer.step(_arrays(stream, later))
+    # A step on another stream must wait for that one, and torch's copy for both.
+    module = VENDORS[where.type].module
+    with module.stream(module.Stream(where)):
+        optimizer.step(_arrays(stream, later))
+        moved = _on_host(weight.clone())
+    yield moved, start - 0.75 * signs
 
 
 def _loss(stream: Device, where: torch.device) -> Pairs:
@@ -83,9 +92,10 @@ def _loss(stream: Device, where: torch.device) -> Pairs:
     logits = _placed(np.log([exps] * 3), torch.float32, where)
     targets = torch.tensor([0, -100, _CLASSES - 1], device=where)
     scores, labels = _arrays(stream, logits, targets)
-    loss, chances = clopt.cross_entropy(scores, labels, grad=scores), exps / exps.sum()
-    yield float(loss), -np.log(chances[[0, -1]]).mean()
-    yield _on_host(logits), (chances - np.eye(_CLASSES)[[0, 1, -1]]) * [[0.5], [0], [0.5]]
+    losses = clopt.cross_entropy(scores, labels, grad=scores, reduction="none")
+    chances = exps / exps.sum()
+    yield losses, -np.log(chances[[0, 1, -1]]) * [1, 0, 1]
+    yield _on_host(logits), (chances - np.eye(_CLASSES)[[0, 1, -1]]) * [[1], [0], [1]]
 
 
 def _placed(values: NDArray[Any], dtype: torch.dtype, where: torch.device) -> torch.Tensor:
