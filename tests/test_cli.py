@@ -74,9 +74,22 @@ def test_bench(capsys, tmp_path):
 def test_bench_of_training(capsys):
     assert main(["bench", "--suite", "training", "--shrink", "200", "--rounds", "1", "--json"]) == 0
     rows = {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
-    assert {"Llama in 7 bytes", "clopt.torch cross-entropy"} < rows.keys()
+    assert {"Llama in 7 bytes", "Llama in 3 bytes"} < rows.keys()
     assert "GPT-2, compiled" not in rows
     assert rows["GPT-2"]["peers_ms"]["torch fused"] > 0
-    assert rows["linear cross-entropy, 50257 classes"]["peers_ms"]["torch"] > 0
+    assert rows["Qwen"]["peers_ms"]["torch fused"] > 0
     memory = {"peak_mib": 10, "peers_peak_mib": {"torch": 20}}
     assert line(rows["GPT-2"] | memory).endswith("peak memory, MiB: clopt 10.0, torch 20.0")
+
+
+def test_bench_of_losses(capsys):
+    assert main(["bench", "--suite", "losses", "--shrink", "50", "--rounds", "1", "--json"]) == 0
+    rows = {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
+    assert rows["clopt.torch cross-entropy, images"]["peers_ms"]["torch"] > 0
+    assert rows["768 x 50257"]["peers_ms"]["the products alone"] > 0
+    layers = [row for row in rows.values() if "weight_error" in row]
+    assert {"each token", "distillation"} < {row["workload"].split(", ")[-1] for row in layers}
+    for row in layers:  # Every contender computes the same loss, or its time would mean nothing.
+        for key in "input_error", "weight_error":
+            assert all(0 < error < 0.05 for error in (row[key], *row[f"peers_{key}"].values()))
+    assert "error of the weight's gradient: clopt " in line(layers[0])

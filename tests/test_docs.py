@@ -92,6 +92,18 @@ def test_a_gpt_follows_its_frameworks_own_optimizer(script):
     assert ours[-1] < ours[0] - 0.5
 
 
+def test_preference_tuning_learns_the_preference():
+    output = python(EXAMPLES / "preference_tuning.py", "--steps", 40).stdout
+    before, after = numbers(r"preferred in (\d+)%", output).ravel()
+    assert (before < 10, after > 80) == (True, True)
+
+
+def test_a_student_approaches_its_teacher():
+    output = python(EXAMPLES / "distillation.py", "--steps", 100).stdout
+    before, after, teacher = numbers(r"held-out loss ([\d.]+)", output).ravel()
+    assert after - teacher < 0.15 * (before - teacher)
+
+
 def test_data_parallel_with_torchrun():
     losses = numbers(r"loss ([\d.]+),", torchrun(EXAMPLES / "torch_ddp.py", "--steps", 20).stdout)
     assert losses[-1] < losses[0] - 1

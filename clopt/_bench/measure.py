@@ -84,23 +84,30 @@ class Bench:
     def _busy(self, iteration: Iteration, peers: Iterable[str]) -> dict[str, Any]:
         if self._torch_device is None or self._torch_device.type == "cpu":
             return {}
-        from clopt._bench import training
+        from clopt._bench import contest, training
 
-        times = training.busy(self._torch_device, iteration, {"clopt", *peers})
+        builders = training.contenders(self._torch_device, iteration)
+        times = {n: contest.busy_ms(self._torch_device, builders[n]) for n in ("clopt", *peers)}
         return {"busy_ms": times.pop("clopt"), "peers_busy_ms": times}
 
     def _training_rows(self, workload: Iteration | Head, compiles: bool) -> list[dict[str, Any]]:
         """A list of one row, or an empty list if the workload cannot run here."""
         if self._torch_device is None or (getattr(workload, "compiled", False) and not compiles):
             return []
-        from clopt._bench import training
+        from clopt._bench import contest, output_layer, training
 
-        timed = partial(medians, rounds=self._rounds)
-        others = training.measured(self._torch_device, workload, timed)
+        device, timed = self._torch_device, partial(medians, rounds=self._rounds)
+        if isinstance(workload, Head):
+            others = output_layer.measured(device, workload, compiles, timed)
+        else:
+            builders = training.contenders(device, workload)
+            others = contest.measured(device, workload.name, builders, timed)
         if (own := others.pop("clopt", None)) is None:
             return []
-        row = {"workload": workload.name, "gb_per_s": 0.0, "share_of_copy": 0.0} | own
-        return [row | {f"peers_{key}": {n: f[key] for n, f in others.items()} for key in own}]
+        row: dict[str, Any] = {"workload": workload.name, "gb_per_s": 0, "share_of_copy": 0} | own
+        for key in own:
+            row[f"peers_{key}"] = {name: each[key] for name, each in others.items() if key in each}
+        return [row]
 
     def _trials(self, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
         """A trial for each contender, or none if the adapter's framework cannot use this device."""

@@ -1,6 +1,8 @@
 """Language models with random weights, up to their output layer, which is tied to the embedding."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -13,23 +15,44 @@ def built(model: Model) -> tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]:
     if model.family == "gpt2":
         own = _GPT2(model)
         return own, own, own.tokens.weight
-    from transformers import LlamaConfig, LlamaModel
+    import transformers
 
     heads = model.width // 64
-    config = LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        model.family,
         vocab_size=model.classes,
         hidden_size=model.width,
-        intermediate_size=4 * model.width,
+        intermediate_size=round(model.expansion * model.width),
         num_hidden_layers=model.layers,
         num_attention_heads=heads,
-        num_key_value_heads=max(heads // 4, 1),
+        num_key_value_heads=max(heads // model.heads_per_key, 1),
         use_cache=False,
     )
-    llama = LlamaModel(config)
+    patches = _ligers_layers() if model.ligers_layers else nullcontext()
+    with patches:
+        body = transformers.AutoModel.from_config(config)
     if model.recomputes:
-        enable = getattr(llama, "activation_checkpointing_enable", None)  # its newer name
-        (enable or llama.gradient_checkpointing_enable)({"use_reentrant": False})
-    return llama, lambda tokens: llama(tokens).last_hidden_state, llama.embed_tokens.weight
+        enable = getattr(body, "activation_checkpointing_enable", None)  # its newer name
+        (enable or body.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    def features(tokens: Tensor) -> Tensor:
+        with patches:
+            hidden: Tensor = body(tokens).last_hidden_state
+        return hidden
+
+    return body, features, body.embed_tokens.weight
+
+
+def _ligers_layers() -> AbstractContextManager[object]:
+    """Liger's layers in Qwen2. Its own call for this would change every later workload too."""
+    from liger_kernel import transformers as liger
+
+    return mock.patch.multiple(
+        "transformers.models.qwen2.modeling_qwen2",
+        apply_rotary_pos_emb=liger.liger_rotary_pos_emb,
+        Qwen2RMSNorm=liger.LigerRMSNorm,
+        Qwen2MLP=liger.LigerSwiGLUMLP,
+    )
 
 
 class _Block(nn.Module):

@@ -49,6 +49,10 @@ def copy(card: torch.device, shapes: Shapes) -> Trial:
     return Trial(partial(source.clone().copy_, source), waiter(card), 2 * source.nbytes)
 
 
+def has_liger(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(find_spec("liger_kernel"))
+
+
 def version() -> str:
     return str(torch.__version__)
 
@@ -160,8 +164,9 @@ def _runs(run: Run) -> bool:
 
 
 def _losses(device: torch.device, loss: Loss, compiles: bool) -> Iterator[tuple[str, Run]]:
-    logits = torch.randn(loss.rows, loss.classes, device=device, dtype=getattr(torch, loss.dtype))
-    targets = torch.randint(loss.classes, (loss.rows,), device=device)
+    shape = loss.rows, loss.classes, *loss.pixels
+    logits = torch.randn(shape, device=device, dtype=getattr(torch, loss.dtype))
+    targets = torch.randint(loss.classes, (loss.rows, *loss.pixels), device=device)
     logits.requires_grad_()
 
     def with_gradient(function: Any) -> Run:
@@ -170,15 +175,15 @@ def _losses(device: torch.device, loss: Loss, compiles: bool) -> Iterator[tuple[
     yield "torch", with_gradient(torch.nn.functional.cross_entropy)
     if compiles:
         yield "torch.compile", with_gradient(torch.compile(torch.nn.functional.cross_entropy))
-    has_liger = device.type == "cuda" and find_spec("liger_kernel")
+    with_liger = has_liger(device) and not loss.pixels
     if loss.through:
         yield "clopt", with_gradient(importlib.import_module("clopt.torch").cross_entropy)
-    if has_liger and loss.through:
+    if with_liger and loss.through:
         from liger_kernel.transformers.functional import liger_cross_entropy
 
         own = logits.detach().clone().requires_grad_()  # It overwrites them.
         yield "Liger", lambda: torch.autograd.grad(liger_cross_entropy(own, targets), own)
-    elif has_liger:
+    elif with_liger:
         from liger_kernel.ops.cross_entropy import cross_entropy_forward
 
         # Its forward pass alone, which leaves the gradient in the place of the logits.

@@ -39,6 +39,7 @@ class Loss:
     dtype: str = "float32"
     compiled: bool = False
     through: str | None = None  # "torch" or "tinygrad", with its autograd
+    pixels: tuple[int, ...] = ()  # axes after the classes, as an image has
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class Head:
     width: int
     classes: int
     dtype: str
+    ignored: float = 0.0  # the share of the targets
+    # Of the logits. A trained model's is about 3, and Cut Cross-Entropy is faster on flat ones.
+    deviation: float = 3.0
+    loss: str = "mean"  # or "tokens", with a factor for each row, or "distillation"
 
 
 class Model(NamedTuple):
@@ -60,6 +65,9 @@ class Model(NamedTuple):
     batch: int
     length: int = 1024
     recomputes: bool = False  # a Llama's activations, in the backward pass
+    expansion: float = 4  # of the width, inside a layer's MLP
+    heads_per_key: int = 4
+    ligers_layers: bool = False  # for every contender, in the place of Qwen2's own
 
     def shrunk(self, by: int) -> "Model":
         return self._replace(
@@ -79,6 +87,7 @@ class Iteration:
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     compiled: bool = False  # for every contender, and only with --compile
+    ignored: float = 0.0  # the share of the targets
 
     @property
     def releases(self) -> bool:
@@ -91,6 +100,10 @@ Workload = Step | Loss | Head | Iteration
 GPT2 = Model("gpt2", 50304, 768, 12, 8)
 LLAMA = Model("llama", 128256, 2048, 16, 2)  # 1.24B parameters
 LEAN_LLAMA = LLAMA._replace(batch=1, recomputes=True)
+QWEN = Model("qwen2", 151936, 896, 24, 16, expansion=4864 / 896, heads_per_key=7)  # 0.5B
+
+# The width and the classes of SmolLM2-135M, Qwen2.5-0.5B, Gemma 2 2B and Llama 3 8B.
+OUTPUT_LAYERS = (576, 49152), (896, 151936), (2304, 256000), (4096, 128256)
 
 CENTERED = {"centered": True, "momentum": 0.9}
 SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
@@ -111,10 +124,16 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     def narrow(name: str, options: Mapping[str, Any], dtype: str = "bfloat16") -> Step:
         return Step(name, model, options=options, dtype=dtype)
 
-    def head(classes: int) -> Head:
-        dtype = "float32" if cpu else "bfloat16"
-        return Head(f"linear cross-entropy, {classes} classes", rows, 768, classes // shrink, dtype)
+    def head(width: int, classes: int, remark: str = "", **options: Any) -> Head:
+        name, dtype = f"{width} x {classes}{remark}", "float32" if cpu else "bfloat16"
+        return Head(name, rows, width, max(classes // shrink, 2), dtype, **options)
 
+    def fine_tuning(name: str, size: Model) -> Iteration:
+        size = size._replace(batch=1) if cpu else size
+        return Iteration(name, size.shrunk(by), ALL_BFLOAT16, "bfloat16", ignored=0.7)
+
+    main_layer = OUTPUT_LAYERS[0 if cpu else 1]
+    image = (max(512 // by, 1),) * 2
     clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
     matrices = tuple(shape for shape in model[2:] if len(shape) == 2)
@@ -193,9 +212,24 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Iteration("Llama", LLAMA.shrunk(by)),
             Iteration("Llama in 7 bytes", LLAMA.shrunk(by), SEVEN_BYTES, "bfloat16"),
             Iteration("Llama in 3 bytes", LEAN_LLAMA.shrunk(by), THREE_BYTES, "bfloat16"),
-            head(50304),
-            head(50257),
+            fine_tuning("Qwen", QWEN),
+            fine_tuning("Qwen with Liger's layers", QWEN._replace(ligers_layers=True)),
+        ],
+        "losses": [
+            head(768, 50304),
+            head(768, 50257),
+            *(
+                each
+                for layer in OUTPUT_LAYERS[: 1 if cpu else None]
+                for each in (head(*layer), head(*layer, ", 70% ignored", ignored=0.7))
+            ),
+            head(*main_layer, ", flat", deviation=0.6),
+            head(*main_layer, ", flat, 70% ignored", deviation=0.6, ignored=0.7),
+            head(*main_layer, ", each token", loss="tokens"),
+            head(*main_layer, ", distillation", loss="distillation"),
             Loss("clopt.torch cross-entropy", rows, 50257, compiled=True, through="torch"),
+            Loss("clopt.torch cross-entropy, small", 256, 1000, through="torch"),
+            Loss("clopt.torch cross-entropy, images", 8, 21, through="torch", pixels=image),
             Loss("clopt.tinygrad cross-entropy", rows, 50257, through="tinygrad"),
         ],
     }

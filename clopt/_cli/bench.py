@@ -16,6 +16,13 @@ from clopt._devices import driver
 from clopt._devices.profile import is_cpu
 
 _COLUMNS = "{:<38} {:>8} {:>8} {:>6} {:>8}  {}"
+# Figures that only some rows have: each one's title and format.
+_FURTHER = {
+    "busy_ms": ("card busy, ms", ".1f"),
+    "peak_mib": ("peak memory, MiB", ".1f"),
+    "input_error": ("error of the input's gradient", ".1e"),
+    "weight_error": ("error of the weight's gradient", ".1e"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,8 +108,8 @@ def line(row: Mapping[str, Any]) -> str:
         f"{row['share_of_copy']:.0%}" * moves,
         ", ".join(peers),
     ).rstrip()
-    for key, title in {"busy_ms": "card busy, ms", "peak_mib": "peak memory, MiB"}.items():
+    for key, (title, form) in _FURTHER.items():
         if key in row:
             figures = {"clopt": row[key]} | row[f"peers_{key}"]
-            text += f"\n  {title}: " + ", ".join(f"{n} {x:.1f}" for n, x in figures.items())
+            text += f"\n  {title}: " + ", ".join(f"{n} {x:{form}}" for n, x in figures.items())
     return text

@@ -54,14 +54,17 @@ class GPT(nn.Module):
         self.head = nn.Linear(width, vocabulary, bias=False)
         self.head.weight = nn.init.normal_(self.tokens.weight, std=0.02)
 
-    def forward(self, windows):
+    def features(self, windows):
+        """The output layer's input, for each position that has a next token."""
         x = self.tokens(windows[:, :-1]) + self.positions
         mask = nn.Transformer.generate_square_subsequent_mask(self.context, x.device, x.dtype)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return nn.functional.cross_entropy(
-            self.head(self.norm(x)).flatten(0, 1), windows[:, 1:].flatten()
-        )
+        return self.norm(x)
+
+    def forward(self, windows):
+        logits = self.head(self.features(windows))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
 def batches(context, size, seed=0, held_out=False):
@@ -78,6 +81,16 @@ def iteration(model, optimizer, windows):
     loss.backward()
     optimizer.step()
     return loss.item()
+
+
+def pretrained(steps, **size):
+    """A small GPT that has learned the text, for other examples to start from."""
+    torch.manual_seed(0)
+    model = GPT(**size)
+    optimizer, data = clopt.torch.AdamW(model.parameters(), 3e-3), batches(model.context, 16)
+    for _ in range(steps):
+        iteration(model, optimizer, next(data))
+    return model
 
 
 def main():
