@@ -15,6 +15,8 @@ from clopt._devices.profile import CPU, POCL, VENDORS, Profile, profile_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# No test downloads a model, but bitsandbytes and TRL would contact the hub by themselves.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
 def pytest_configure(config):

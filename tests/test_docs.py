@@ -104,6 +104,15 @@ def test_a_student_approaches_its_teacher():
     assert after - teacher < 0.15 * (before - teacher)
 
 
+def test_the_sweep_of_models():
+    output = python(EXAMPLES / "which_models_fuse.py", "t5", "gemma2", "mobilebert").stdout
+    assert re.findall(r": (\w+).*\n +(.*)", output) == [
+        ("fused", "gemma2"),
+        ("fused", "t5"),
+        ("refused", "mobilebert"),
+    ]
+
+
 def test_data_parallel_with_torchrun():
     losses = numbers(r"loss ([\d.]+),", torchrun(EXAMPLES / "torch_ddp.py", "--steps", 20).stdout)
     assert losses[-1] < losses[0] - 1

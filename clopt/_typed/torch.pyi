@@ -7,10 +7,12 @@ from clopt._scaler import LossScaler
 from clopt._optim.signature import StateDType
 from torch import Tensor, dtype
 from clopt.torch._clip import clip_grad_norm_
+from clopt.torch._trainer import configure_trainer
 from clopt.torch._loss.functions import cross_entropy
-from clopt.torch._loss.fuse import fuse_loss
+from clopt.torch._fuse.model import fuse_loss
 from clopt.torch._loss.functions import linear_cross_entropy
 from clopt.torch._loss.functions import linear_distillation_loss
+from clopt.torch._muon_groups import muon_groups
 from clopt.torch._loss.functions import token_log_probs
 from clopt.torch._optimizer import TorchOptimizer
 
@@ -683,9 +685,11 @@ __all__ = [
     "SGD",
     "ScheduleFreeAdamW",
     "clip_grad_norm_",
+    "configure_trainer",
     "cross_entropy",
     "fuse_loss",
     "linear_cross_entropy",
     "linear_distillation_loss",
+    "muon_groups",
     "token_log_probs",
 ]

@@ -14,17 +14,20 @@ if _typing.TYPE_CHECKING:
     from clopt._typed.torch import *  # noqa: F403
 else:
     from clopt.torch._clip import clip_grad_norm_
+    from clopt.torch._fuse.model import fuse_loss
     from clopt.torch._loss.functions import (
         cross_entropy,
         linear_cross_entropy,
         linear_distillation_loss,
         token_log_probs,
     )
-    from clopt.torch._loss.fuse import fuse_loss
+    from clopt.torch._muon_groups import muon_groups
+    from clopt.torch._trainer import configure_trainer
 
     __all__ = ["adapt", *_adapters.built_in(), "clip_grad_norm_"]
     __all__ += ["cross_entropy", "fuse_loss", "linear_cross_entropy"]
     __all__ += ["linear_distillation_loss", "token_log_probs"]
+    __all__ += ["configure_trainer", "muon_groups"]
 
 
 def adapt(optimizer: type[_Optimizer]) -> _typing.Any:

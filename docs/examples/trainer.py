@@ -1,4 +1,4 @@
-"""Fine-tune a model from huggingface.co through Trainer, with torch alone or with clopt."""
+"""Fine-tune a model from huggingface.co through a stock Trainer, or through a configured one."""
 
 import argparse
 import resource
@@ -10,48 +10,52 @@ import transformers
 
 import clopt.torch
 
-LENGTH, RATE = 256, 5e-5
-
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("library", choices=["torch", "clopt"])
-parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("trainer", choices=["stock", "clopt"])
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--batch", type=int, default=4)
+parser.add_argument("--length", type=int, default=256)
+parser.add_argument("--liger", action="store_true", help="set use_liger_kernel")
 arguments = parser.parse_args()
+batch, length, on_card = arguments.batch, arguments.length, torch.cuda.is_available()
+
+
+def peak_mib():
+    if on_card:
+        return torch.cuda.max_memory_allocated() // 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**10
+
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-tokens = tokenizer(corpus.read()[:200_000].decode(errors="ignore"), verbose=False).input_ids
-rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, LENGTH, LENGTH)]
+tokens = tokenizer(corpus.read().decode(errors="ignore"), verbose=False).input_ids
+rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, length, length)]
 model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-
-if arguments.library == "clopt":
-    clopt.torch.fuse_loss(model)
-    optimizer, trainers_clip = (clopt.torch.AdamW, {"lr": RATE, "max_grad_norm": 1.0}), 0.0
-else:
-    optimizer, trainers_clip = (torch.optim.AdamW, {"lr": RATE, "fused": True}), 1.0
 
 with tempfile.TemporaryDirectory() as folder:
     settings = transformers.TrainingArguments(
         folder,
+        learning_rate=1e-4,
+        weight_decay=0.01,
+        warmup_steps=2,
         max_steps=arguments.steps,
-        per_device_train_batch_size=4,
-        per_device_eval_batch_size=1,
-        gradient_accumulation_steps=2,
-        max_grad_norm=trainers_clip,
+        per_device_train_batch_size=batch,
+        per_device_eval_batch_size=batch,
+        bf16=on_card,
+        use_liger_kernel=arguments.liger,
         logging_steps=5,
         save_strategy="no",
     )
     trainer = transformers.Trainer(
-        model,
-        settings,
-        train_dataset=rows[8:],
-        eval_dataset=rows[:8],
-        optimizer_cls_and_kwargs=optimizer,
+        model, settings, train_dataset=rows[2 * batch :], eval_dataset=rows[: 2 * batch]
     )
-    seconds = trainer.train().metrics["train_runtime"]
+    if arguments.trainer == "clopt":
+        clopt.torch.configure_trainer(trainer)
+    seconds, peak = trainer.train().metrics["train_runtime"], peak_mib()
     held_out = trainer.evaluate()["eval_loss"]
 
-print("losses", *(f"{log['loss']:.5f}" for log in trainer.state.log_history if "loss" in log))
-print(
-    f"held-out loss {held_out:.5f}; {seconds / arguments.steps:.1f} s a step;",
-    f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB",
-)
+for key in "loss", "grad_norm":
+    print(key, *(f"{log[key]:.4f}" for log in trainer.state.log_history if key in log))
+speed = arguments.steps * batch * length / seconds
+print(f"held-out loss {held_out:.4f}; {speed:.0f} tokens a second")
+print(f"peak memory {peak} MiB in training, and {peak_mib()} MiB after evaluation")

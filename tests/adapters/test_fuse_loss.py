@@ -3,17 +3,20 @@
 import copy
 import inspect
 import io
+import sys
 from functools import partial
+from pathlib import Path
 
 import accelerate
 import pytest
 import torch
 import transformers
-from test_trainers import CUDA, gpt2, trained
-from transformers.loss import loss_utils
+from support import python
+from test_trainers import CUDA
+from torch.utils._python_dispatch import TorchDispatchMode
 
-import clopt.torch
 from clopt.torch import fuse_loss
+from clopt.torch._loss import chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -42,8 +45,12 @@ def tiny(family="llama"):
     return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
 
 
-def assert_trains_alike(fused, own, **keywords):
-    got, wanted = (model(TOKENS, labels=LABELS, **keywords) for model in (fused, own))
+def assert_trains_alike(fused, own, inputs=TOKENS, **keywords):
+    def output_of(model):
+        torch.manual_seed(0)  # for dropout
+        return model(inputs, labels=LABELS, **keywords)
+
+    got, wanted = output_of(fused), output_of(own)
     assert got.logits is None
     torch.testing.assert_close(got.loss, wanted.loss)
     grads = [
@@ -85,6 +92,9 @@ def test_all_else_is_untouched(tmp_path):
     assert model(TOKENS).logits.equal(own(TOKENS).logits)
     got, wanted = (each.eval()(TOKENS, labels=LABELS) for each in (model, own))
     assert got.loss == wanted.loss and got.logits.equal(wanted.logits)
+    assert model.train()(TOKENS, labels=LABELS, skip_logits=False).logits.equal(wanted.logits)
+    skipped = model.eval()(TOKENS, labels=LABELS, skip_logits=True)
+    assert skipped.logits is None and skipped.loss.isclose(wanted.loss)
     assert model.generate(TOKENS, max_length=12).equal(own.generate(TOKENS, max_length=12))
 
     model.save_pretrained(tmp_path)
@@ -167,13 +177,6 @@ def test_torch_compile():
         torch.testing.assert_close(logits, own(TOKENS).logits)
 
 
-def test_trainer(tmp_path):
-    def run(model):
-        return trained(model, tmp_path, clopt.torch.AdamW)
-
-    torch.testing.assert_close(run(fuse_loss(gpt2())), run(gpt2()))
-
-
 @pytest.mark.parametrize("first", [False, True])
 @pytest.mark.parametrize("saved", [None, ["lm_head"]])
 def test_peft(first, saved):
@@ -189,8 +192,7 @@ def test_peft(first, saved):
 
     assert_trains_alike(fused(), lora(tiny()))
     if not saved:
-        with pytest.raises(ValueError, match="cannot match"):
-            fused(["lm_head"])(TOKENS, labels=LABELS)
+        assert_trains_alike(fused(["lm_head"]), lora(tiny(), ["lm_head"]))
 
 
 @pytest.mark.parametrize(
@@ -198,7 +200,12 @@ def test_peft(first, saved):
     [
         lambda logits: logits + 1e-9,
         lambda logits: logits.clamp(max=1e4),
-        lambda logits: logits[..., :],
+        lambda logits: logits[..., 1:],
+        lambda logits: logits[:, :, :-1],
+        lambda logits: logits.view(3, 37, 9),
+        lambda logits: logits.flatten(1),
+        lambda logits: logits + torch.ones(9, 37, device=DEVICE),
+        lambda logits: logits.tanh() + torch.ones(37, device=DEVICE),
         lambda logits: torch.ones(37, device=DEVICE) * logits,
         lambda logits: logits / torch.ones(37, device=DEVICE),
         lambda logits: logits.tanh().tanh(),
@@ -213,27 +220,189 @@ def test_other_changes_to_the_logits_are_refused_whenever_they_come(change):
         assert model(TOKENS).logits.equal(tiny()(TOKENS).logits)
 
 
-def test_other_losses_and_layers_are_refused(monkeypatch):
-    class Doubling(torch.nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
+def test_other_losses_are_refused():
+    def with_loss(function, **options):
+        (model := tiny()).loss_function = lambda logits, labels, **_: function(
+            logits.view(-1, 37), labels.view(-1), **options
+        )
+        return model
 
-    (model := tiny()).lm_head = Doubling(16, 37, device=DEVICE)
-    with pytest.raises(ValueError, match=r"plain torch\.nn\.Linear"):
-        fuse_loss(model)
-    (model := tiny()).loss_function = loss_utils.ForMaskedLMLoss
-    with pytest.raises(ValueError, match="its loss_function is not"):
-        fuse_loss(model)
+    with pytest.raises(ValueError, match="nll_loss"):
+        fuse_loss(model := with_loss(torch.nn.functional.nll_loss))
+    assert "forward" not in vars(model)
+    with pytest.raises(ValueError, match="class weights"):
+        fuse_loss(with_loss(torch.nn.functional.cross_entropy, weight=torch.ones(37)))
+    with pytest.raises(ValueError, match="takes no cross-entropy"):
+        fuse_loss(with_loss(lambda _, labels: labels.float().mean()))
     (model := fuse_loss(tiny())).lm_head.register_full_backward_hook(lambda *_: None)
     with pytest.raises(ValueError, match="backward hook"):
         model(TOKENS, labels=LABELS)
     with pytest.raises(TypeError, match="model is a Linear"):
         fuse_loss(torch.nn.Linear(2, 2))
-    smoothed = partial(torch.nn.functional.cross_entropy, label_smoothing=0.5)
-    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda x, y, *_, **__: smoothed(x, y))
-    with pytest.raises(ValueError, match="on eight tokens it is"):
-        fuse_loss(model := tiny())
-    assert "forward" not in vars(model)
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Linear, Doubling])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_function_of_the_users_own(layer, reduction):
+    def loss_function(logits, labels, **_):
+        logits = 3 * (((logits * 0.5 + model.shift)[:, 1:] + model.shift) / 4).tanh()
+        kept = labels[:, 1:] != 5
+        options = {"reduction": reduction, "label_smoothing": 0.1}
+        losses = torch.nn.functional.cross_entropy(logits[kept], labels[:, 1:][kept], **options)
+        return losses.log().mean()
+
+    models = []
+    for model in tiny(), tiny():
+        torch.manual_seed(1)
+        model.lm_head, model.loss_function = layer(16, 37).to(DEVICE), loss_function
+        model.shift = torch.randn(37).to(DEVICE)
+        models.append(model)
+    assert_trains_alike(fuse_loss(models[0]), models[1])
+
+
+def seq2seq_or_masked(family):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 37, "pad_token_id": 0, "decoder_start_token_id": 1}
+    sizes |= {"bos_token_id": 1, "eos_token_id": 2}
+    if family in ("bert", "modernbert"):
+        sizes |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        sizes |= {"num_hidden_layers": 2, "cls_token_id": 1, "sep_token_id": 2}
+        kind = transformers.AutoModelForMaskedLM
+    elif family == "t5":
+        sizes |= {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        kind = transformers.AutoModelForSeq2SeqLM
+    else:
+        for part in "encoder", "decoder":
+            sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 16}
+        sizes |= {"d_model": 16, "num_mel_bins": 4, "max_source_positions": 5}
+        is_speech = family == "whisper"
+        kind = getattr(transformers, f"AutoModelFor{'SpeechSeq2Seq' if is_speech else 'Seq2SeqLM'}")
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith("bias"):
+            torch.nn.init.normal_(tensor)
+    return model.to(DEVICE).train()
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "whisper", "bert", "modernbert"])
+def test_sequence_to_sequence_and_masked_models(family):
+    inputs = torch.randn(3, 4, 10).to(DEVICE) if family == "whisper" else TOKENS
+    assert_trains_alike(fuse_loss(seq2seq_or_masked(family)), seq2seq_or_masked(family), inputs)
+
+
+def with_added_tokens(model):
+    peft = pytest.importorskip("peft")
+    options = {"target_modules": ["q_proj"], "trainable_token_indices": [3, 36]}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+def with_dora(model):
+    peft = pytest.importorskip("peft")
+    options = {"target_modules": ["lm_head"], "use_dora": True, "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+def quantized(model):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model.lm_head = bitsandbytes.nn.Linear4bit(16, 37, quant_type="nf4").to(DEVICE)
+    return model
+
+
+def of_two_layers(model):
+    layers = torch.nn.Linear(16, 8), torch.nn.Tanh(), torch.nn.Linear(8, 37)
+    model.lm_head = torch.nn.Sequential(*layers).to(DEVICE)
+    return model
+
+
+@pytest.mark.parametrize("change", [with_added_tokens, with_dora, quantized, of_two_layers])
+def test_an_output_layer_of_any_kind_is_called_in_chunks(monkeypatch, change):
+    for name in "HOST", "CARD":
+        monkeypatch.setattr(chunks, name, getattr(chunks, name)._replace(least=0))
+    fused, own = (change(tiny("qwen2")) for _ in range(2))
+    assert_trains_alike(fuse_loss(fused), own)
+    with LargestLogits() as seen:
+        fused(TOKENS, labels=LABELS).loss.backward()
+    assert 0 < seen.rows <= 3
+
+
+class LargestLogits(TorchDispatchMode):
+    """The most rows in any product whose last axis is the classes."""
+
+    rows = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.overloadpacket.__name__ in ("add", "addmm", "mm") and result.shape[-1:] == (
+            37,
+        ):
+            is_a_weight = result.shape[0] in (8, 16)  # the transpose of a weight's gradient
+            self.rows = max(self.rows, 0 if is_a_weight else result.numel() // 37)
+        return result
+
+
+@pytest.mark.parametrize("labels", [LABELS, torch.full_like(LABELS, -100)], ids=["some", "none"])
+def test_another_layer_under_autocast(labels):
+    fused, own = fuse_loss(of_two_layers(tiny())), of_two_layers(tiny())
+    for model in fused, own:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = model(TOKENS, labels=labels, num_items_in_batch=20).loss
+        loss.backward()
+    got, wanted = ([p.grad for p in model.parameters()] for model in (fused, own))
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=2e-3)
+
+
+class Centring(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x - x.mean(-2, keepdim=True))
+
+
+class NeedsSequences(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x[:, :, :])
+
+
+class Counting(torch.nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) + self.calls.add_(1e-9)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [(Centring, "other logits"), (NeedsSequences, "cannot take a chunk"), (Counting, "buffers")],
+)
+def test_a_layer_that_chunks_would_change_is_refused(layer, reason):
+    (model := tiny()).lm_head = layer(16, 37).to(DEVICE)
+    with pytest.raises(ValueError, match=reason):
+        fuse_loss(model)(TOKENS, labels=LABELS)
+
+
+def test_each_replica_of_data_parallel_runs_itself(monkeypatch):
+    def copies(tensors, devices, detach=False):
+        return [[tensor * (k + 1) for tensor in tensors] for k in range(len(devices))]
+
+    module = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(module, "_broadcast_coalesced_reshape", copies)
+    monkeypatch.setattr(module, "_get_device_index", lambda index, _: index)
+    fused, own = (torch.nn.parallel.replicate(m, [0, 1]) for m in (fuse_loss(tiny()), tiny()))
+    got, wanted = ([m(TOKENS, labels=LABELS) for m in replicas] for replicas in (fused, own))
+    assert got[1].logits is None and not wanted[0].loss.isclose(wanted[1].loss)
+    torch.testing.assert_close([each.loss for each in got], [each.loss for each in wanted])
+
+
+def test_beside_ligers_layers():
+    pytest.importorskip("liger_kernel")
+    # Its patches change transformers for the whole process. Triton can interpret its kernels.
+    interpret = {} if CUDA else {"TRITON_INTERPRET": 1}
+    python(Path(__file__).with_name("beside_liger.py"), **interpret)
 
 
 @pytest.mark.parametrize("count", [0, torch.tensor(0)])

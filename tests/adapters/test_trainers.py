@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, peft and Lightning on tiny models, on a GPU if there is one."""
+"""An optimizer that the user hands to Hugging Face's Trainer or to Lightning, on tiny models."""
 
 import pytest
 import torch
@@ -81,9 +81,10 @@ def test_trainer_with_gradient_release(tmp_path, monkeypatch):
     got, wanted = run(gpt2(torch.bfloat16)), run(gpt2(torch.bfloat16), False)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     assert len(norms) == 12 and norms[:6] == pytest.approx(norms[6:], rel=0.01)
-    for name, value in (("max_grad_norm", 0.01), ("gradient_accumulation_steps", 2)):
-        with pytest.raises(clopt.Error, match=f"Trainer.*{name}"):
-            run(gpt2(torch.bfloat16), **{name: value})
+    with pytest.raises(clopt.Error, match="for Trainer, pass max_grad_norm=0"):
+        run(gpt2(torch.bfloat16), max_grad_norm=0.01)
+    with pytest.raises(clopt.Error, match="configure_trainer does that"):
+        run(gpt2(torch.bfloat16), gradient_accumulation_steps=2)
 
 
 def test_lora(tmp_path):

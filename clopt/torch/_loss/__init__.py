@@ -1,1 +1,1 @@
-"""Cross-entropy under autograd."""
+"""The losses under autograd."""

@@ -53,7 +53,7 @@ class Rows:
         if self._count is None:
             return len(self._target)
         count = self._count.wait()
-        self.are_all_taken = count == len(self._target)
+        self.are_all_taken = count >= len(self._target)
         return min(count + -count % multiple, len(self._target))
 
     def index(self, part: slice) -> Index:

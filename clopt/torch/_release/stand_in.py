@@ -177,7 +177,7 @@ _FOR_EACH: dict[object, Callable[..., Tensor]] = {
 
 SECOND_GRADIENT = (
     "call zero_grad() after each step(), and run all but the last backward pass of a step inside "
-    "`with optimizer.accumulating():`. Trainer needs gradient_accumulation_steps=1, and "
+    "`with optimizer.accumulating():`. For Trainer, configure_trainer does that; and "
     "checkpointed blocks that share a weight need use_reentrant=False"
 )
 _REMEDY = (

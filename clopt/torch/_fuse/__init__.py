@@ -1,0 +1,1 @@
+"""Giving a Hugging Face model the fused loss, without changing its code."""

@@ -1,0 +1,62 @@
+"""A configured Trainer against a stock one, on each rank. `test_configure_trainer.py` runs this."""
+
+import sys
+
+import accelerate
+import peft
+import torch
+from torch.distributed.tensor import DTensor
+from training_runs import assert_same, logits_seen, model_of, outcome, trainer_of
+
+from clopt.torch import AdamW, configure_trainer
+
+how, root = sys.argv[1:]
+settings = {"use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2}
+settings |= {"save_strategy": "steps", "save_steps": 3}
+
+if how == "fsdp2":
+    settings |= {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
+    start = accelerate.state.AcceleratorState.__init__
+
+    def start_with_fsdp(state, *arguments, fsdp_plugin=None, **keywords):
+        """accelerate chooses FSDP only for cards, though it works on CPUs too."""
+        start(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+
+    accelerate.state.AcceleratorState.__init__ = start_with_fsdp
+
+
+class Checked(AdamW):
+    def __init__(self, params, **options):
+        """An optimizer for whole weights would take a whole model's state on every rank."""
+        super().__init__(params, **options)
+        weights = [p for group in self.param_groups for p in group["params"] if not p.is_meta]
+        assert all(isinstance(p, DTensor) == (how == "fsdp2") for p in weights)
+
+
+def with_an_adapter():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "lm_head"])
+    return peft.get_peft_model(model_of(), config)
+
+
+def tied():
+    return model_of(tie_word_embeddings=True)
+
+
+for make in model_of, tied, with_an_adapter:
+    folder = f"{root}/{make.__name__}"
+    wanted = outcome(stock := trainer_of(f"{root}/stock", make(), **settings))
+    held_out = stock.evaluate()["eval_loss"]
+    trainer = configure_trainer(trainer_of(folder, make(), **settings), Checked)
+    seen = logits_seen(trainer.model)
+    assert_same(got := outcome(trainer), wanted)
+    assert_same(trainer.evaluate()["eval_loss"], held_out)
+    assert set(seen) == {False}
+    is_sharded = isinstance(trainer.model_wrapped, torch.distributed.fsdp.FSDPModule)
+    assert is_sharded == (how == "fsdp2") and trainer.args.world_size == 2
+
+    again = configure_trainer(trainer_of(folder, make(), **settings))
+    assert_same(outcome(again, resume_from_checkpoint=f"{folder}/checkpoint-3"), got, 0)
+    sys.stdout.write("agrees\n")
+torch.distributed.destroy_process_group()
