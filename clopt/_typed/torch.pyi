@@ -7,7 +7,7 @@ from clopt._scaler import LossScaler
 from clopt._optim.signature import StateDType
 from torch import Tensor, dtype
 from clopt.torch._clip import clip_grad_norm_
-from clopt.torch._trainer import configure_trainer
+from clopt.torch._trainer.configure import configure_trainer
 from clopt.torch._loss.functions import cross_entropy
 from clopt.torch._fuse.model import fuse_loss
 from clopt.torch._loss.functions import linear_cross_entropy

@@ -22,7 +22,7 @@ else:
         token_log_probs,
     )
     from clopt.torch._muon_groups import muon_groups
-    from clopt.torch._trainer import configure_trainer
+    from clopt.torch._trainer.configure import configure_trainer
 
     __all__ = ["adapt", *_adapters.built_in(), "clip_grad_norm_"]
     __all__ += ["cross_entropy", "fuse_loss", "linear_cross_entropy"]

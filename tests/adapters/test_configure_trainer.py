@@ -194,6 +194,16 @@ def clamping():
     return {"model": model}
 
 
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = model_of()
+
+    def forward(self, input_ids, labels):
+        output = self.inner(input_ids, labels=labels)
+        return {"loss": output.loss + (0 if output.logits is None else output.logits.mean())}
+
+
 def classifying():
     model = model_of(kind=transformers.AutoModelForSequenceClassification)
     rows = [{"input_ids": row, "labels": row[0] % 2} for row in ROWS]
@@ -205,6 +215,7 @@ def classifying():
     [
         (lambda: {"kind": ReadsLogits}, "own compute_loss"),
         (clamping, "(clamp)"),
+        (lambda: {"model": Wrapper()}, "the module around the language model"),
         (classifying, "no output layer"),
     ],
 )
@@ -219,12 +230,56 @@ def test_a_loss_that_needs_logits_is_left_alone_and_it_says_so_once(tmp_path, ca
     assert reason in said
 
 
-def test_a_sequence_to_sequence_trainer(tmp_path):
+def test_only_the_trainers_own_calls_lose_their_logits(tmp_path):
+    class OwnStep(transformers.Trainer):
+        def training_step(self, model, inputs, *rest):
+            assert model.train()(**self._prepare_inputs(inputs)).logits is not None
+            return super().training_step(model, inputs, *rest)
+
+    trainer = trainer_of(tmp_path, kind=OwnStep, max_steps=1)
+    seen = logits_seen(trainer.model)
+    configure_trainer(trainer).train()
+    assert seen == [True, False] * 2
+    twin = model_of()
+    twin.load_state_dict(trainer.model.state_dict())
+    later = (outcome(trainer_of(tmp_path, model, ReadsLogits)) for model in (trainer.model, twin))
+    assert_same(*later, 0)
+
+
+def test_a_limit_that_is_edited_between_runs(tmp_path):
+    def twice(trainer):
+        trainer.train()
+        trainer.args.max_grad_norm = 1.5
+        return outcome(trainer)
+
+    assert_same(twice(configure_trainer(trainer_of(tmp_path))), twice(trainer_of(tmp_path)), 1e-3)
+
+
+def test_an_optim_of_eight_bits_gets_them(tmp_path):
+    trainer = configure_trainer(trainer_of(tmp_path, optim="paged_adamw_8bit", max_steps=1))
+    trainer.train()
+    assert trainer.optimizer.state[trainer.model.lm_head.weight]["exp_avg"].dtype == torch.int8
+
+
+@pytest.mark.parametrize("saves", ["no", "steps"])
+def test_a_schedule_free_run_ends_with_the_weights_to_ship(tmp_path, saves):
+    trainer = trainer_of(tmp_path, save_strategy=saves)
+    ended = outcome(configure_trainer(trainer, clopt.torch.ScheduleFreeAdamW))["weights"]
+    trainer.optimizer.train()
+    assert not ended[0].equal(next(trainer.model.parameters()))
+    if saves == "steps":
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-6")
+        assert ended[0].cpu().equal(next(saved.parameters()))
+
+
+def test_a_sequence_to_sequence_trainer_with_batches_that_have_no_labels(tmp_path):
+    data = [row | {"labels": row["labels"].clamp(max=-100)} for row in DATA[:36]] + DATA[36:]
+
     def trainer():
         sizes = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 1, "decoder_start_token_id": 0}
         model = model_of("t5", kind=transformers.AutoModelForSeq2SeqLM, **sizes)
         settings = transformers.Seq2SeqTrainingArguments(str(tmp_path), **SETTINGS)
-        return transformers.Seq2SeqTrainer(model, settings, train_dataset=DATA, eval_dataset=DATA)
+        return transformers.Seq2SeqTrainer(model, settings, train_dataset=data, eval_dataset=data)
 
     seen = logits_seen((ours := configure_trainer(trainer())).model)
     assert_same(outcome(ours), outcome(stock := trainer()))
@@ -319,6 +374,18 @@ def with_deepspeed(trainer):
         (trainer_of, {"gradient_release": True}, ValueError, "set max_grad_norm=0"),
         (trainer_of, {"scaler": clopt.LossScaler()}, ValueError, "use the arguments fp16"),
         (trainer_of, {"lr": math.exp}, ValueError, "lr_scheduler_type"),
+        (
+            lambda folder: trainer_of(folder, max_grad_norm=0, auto_find_batch_size=True),
+            {"gradient_release": True},
+            ValueError,
+            "leave out auto_find_batch_size",
+        ),
+        (
+            lambda folder: trainer_of(folder, learning_rate=5e-5),
+            {"optimizer": clopt.torch.Prodigy},
+            ValueError,
+            "set learning_rate=1",
+        ),
         (trainer_of, {"learning_rate": 1}, TypeError, "learning_rate"),
         (trainer_of, {"state_dtype": "int5"}, (TypeError, ValueError), "state_dtype"),
         (trainer_of, {"optimizer": torch.optim.AdamW}, TypeError, r"such as clopt\.torch\.AdamW"),

@@ -307,6 +307,18 @@ def with_dora(model):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
+def with_a_tied_copy(model):
+    peft = pytest.importorskip("peft", "0.18")
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", ensure_weight_tying=True, **options)
+    return peft.get_peft_model(model, config)
+
+
+def test_a_copy_of_the_output_layer_that_peft_has_tied():
+    fused, own = (with_a_tied_copy(tiny("qwen2")) for _ in range(2))
+    assert_trains_alike(fuse_loss(fused), own)
+
+
 def quantized(model):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     model.lm_head = bitsandbytes.nn.Linear4bit(16, 37, quant_type="nf4").to(DEVICE)

@@ -61,8 +61,10 @@ class EarlyCount:
 
 
 class FusedCall:
-    def __init__(self, model: Any, early: EarlyCount | None = None) -> None:
-        self._model, self._early = model, early
+    def __init__(
+        self, model: Any, early: EarlyCount | None = None, empty_mean_is_nan: bool = False
+    ) -> None:
+        self._model, self._early, self._empty_mean_is_nan = model, early, empty_mean_is_nan
         self.has_logits = self._has_loss = False
 
     def run(self, forward: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -111,6 +113,8 @@ class FusedCall:
         early, own_target = self._early, target.to(logits.device)
         count = early.for_target(target, options["ignore_index"]) if early else None
         loss = logits.layer.loss(logits.x, logits.finish, own_target, count, **options)
+        if self._empty_mean_is_nan and options["reduction"] == "mean":
+            loss = loss.where((own_target != options["ignore_index"]).any(), torch.nan)
         return loss.to(target.device)
 
 

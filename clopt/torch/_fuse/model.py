@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from clopt.torch._fuse.call import EarlyCount, FusedCall
+from clopt.torch._fuse.swapped import Swapped
 from clopt.torch._fuse.trial import try_out
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,8 +31,20 @@ def fuse_loss(model: Model) -> Model:
             f"model is a {type(model).__name__}, and fuse_loss takes a Hugging Face language "
             "model; call linear_cross_entropy in its forward"
         )
-    if is_fused(inner):
-        return model
+    _wrap_forward(inner)
+    inner._fuses_in_training = True
+    return model
+
+
+def fused_within(model: Any) -> Swapped:
+    """A `with` block in which calls are as with `skip_logits=True`. Others stay as they were."""
+    _wrap_forward(model)
+    return Swapped([(model, "_skips_logits", True)])
+
+
+def _wrap_forward(inner: Any) -> None:
+    if any(getattr(vars(inner).get(name), "_fuses_loss", False) for name in _FORWARDS):
+        return
     own = inner.forward
     # Liger's `forward` has a loss of its own, and calls the output layer only if told to.
     keywords = {"skip_logits": False} if "skip_logits" in inspect.signature(own).parameters else {}
@@ -43,7 +56,8 @@ def fuse_loss(model: Model) -> Model:
         vars(forward)["__wrapped__"] = getattr(own, "__func__", own)
     inner._unfused_forwards, inner.forward = (*earlier, own), MethodType(forward, inner)
     inner._replicate_for_data_parallel = MethodType(_replicate_for_data_parallel, inner)
-    return model
+    vars(inner).setdefault("_fuses_in_training", False)
+    vars(inner).setdefault("_skips_logits", None)  # the default of `skip_logits`
 
 
 def language_model(model: object) -> Any:
@@ -55,11 +69,7 @@ def language_model(model: object) -> Any:
     return None
 
 
-def is_fused(model: Any) -> bool:
-    return any(getattr(vars(model).get(name), "_fuses_loss", False) for name in _FORWARDS)
-
-
-def belongs_to_trl(model: Any) -> bool:
+def _belongs_to_trl(model: Any) -> bool:
     """TRL's trainers tag their model. They have a fused head of their own, or read the logits."""
     return "trl" in (getattr(model, "model_tags", None) or ())
 
@@ -73,12 +83,14 @@ def _fusing(signature: inspect.Signature, depth: int, asked: dict[str, Any]) -> 
     def forward(self: Any, *arguments: Any, skip_logits: Any = None, **keywords: Any) -> Any:
         unfused = self._unfused_forwards[depth]
         labels = arguments[place] if place < len(arguments) else keywords.get("labels")
-        if skip_logits is None:
-            skip_logits = self.training and not belongs_to_trl(self)
-        if labels is None or not skip_logits:
+        skip_logits = self._skips_logits if skip_logits is None else skip_logits
+        by_default = self._fuses_in_training and self.training and not _belongs_to_trl(self)
+        if labels is None or not (by_default if skip_logits is None else skip_logits):
             return unfused(*arguments, **keywords, **asked)
         shifted = keywords.get("shift_labels")
-        call = FusedCall(self, EarlyCount.of(labels if shifted is None else shifted))
+        early = EarlyCount.of(labels if shifted is None else shifted)
+        # A trainer leaves a NaN out of its averages, and would count a 0.
+        call = FusedCall(self, early, empty_mean_is_nan=bool(skip_logits))
         return call.run(unfused, arguments, keywords | asked)
 
     vars(forward).update(__signature__=signature, _fuses_loss=True)  # Trainer reads the first.

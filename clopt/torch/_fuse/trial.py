@@ -24,15 +24,15 @@ def try_out(model: Any, keywords: dict[str, Any]) -> None:
     weight = next((each for each in model.parameters() if each.is_floating_point()), None)
     if weight is None or weight.is_meta or views.is_distributed(weight):
         return
-    if sharding.is_sharded(weight) or not hasattr(head, "out_features"):
+    if sharding.is_sharded(weight) or (shape := _shape_of(head)) is None:
         return
-    body = _Features(weight.new_zeros(1, 8, head.in_features))
+    body = _Features(weight.new_zeros(1, 8, shape[1]))
     tokens = torch.ones(1, 8, dtype=torch.int64, device=weight.device)
     swaps: list[Swap] = [(module, "training", False) for module in model.modules()]
     for module in model.modules():
         if hasattr(type(module), "config_class") and head not in module.modules():
             swaps.append((module, "forward", lambda *_, **__: body))
-    call = _TrialCall(model)
+    call = _TrialCall(model, classes=shape[0])
     with torch.no_grad(), Swapped(swaps):
         try:
             call.run(
@@ -46,9 +46,21 @@ def try_out(model: Any, keywords: dict[str, Any]) -> None:
         refuse("it does not call its output layer")
 
 
+def _shape_of(head: Any) -> tuple[int, ...] | None:
+    """The classes and the width, if they can be told. A quantized weight has another shape."""
+    weight = getattr(head, "weight", None)
+    if type(weight) is nn.Parameter and weight.ndim == 2 and weight.is_floating_point():
+        return tuple(weight.shape)
+    return (head.out_features, head.in_features) if hasattr(head, "out_features") else None
+
+
 class _TrialCall(FusedCall):
+    def __init__(self, model: Any, classes: int) -> None:
+        super().__init__(model)
+        self._classes = classes
+
     def _layer(self, module: nn.Module, forward: Callable[..., Any], x: Tensor) -> Layer:
-        return _IdleLayer(self._model.get_output_embeddings().out_features, x.dtype)
+        return _IdleLayer(self._classes, x.dtype)
 
 
 class _IdleLayer:

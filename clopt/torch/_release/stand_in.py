@@ -177,8 +177,9 @@ _FOR_EACH: dict[object, Callable[..., Tensor]] = {
 
 SECOND_GRADIENT = (
     "call zero_grad() after each step(), and run all but the last backward pass of a step inside "
-    "`with optimizer.accumulating():`. For Trainer, configure_trainer does that; and "
-    "checkpointed blocks that share a weight need use_reentrant=False"
+    "`with optimizer.accumulating():`. For Trainer, configure_trainer does that. Checkpointed "
+    "blocks that share a weight need use_reentrant=False. If another optimizer has taken over, set "
+    "gradient_release = False on this one"
 )
 _REMEDY = (
     "only its L2 norm is kept, until the next step. Read or edit it in a "

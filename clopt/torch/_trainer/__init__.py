@@ -1,0 +1,1 @@
+"""Setting up a Hugging Face Trainer to use clopt's optimizer and loss."""
