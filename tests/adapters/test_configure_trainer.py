@@ -255,6 +255,13 @@ def test_a_limit_that_is_edited_between_runs(tmp_path):
     assert_same(twice(configure_trainer(trainer_of(tmp_path))), twice(trainer_of(tmp_path)), 1e-3)
 
 
+def test_an_optim_that_is_edited_after_configuring_is_refused_too(tmp_path):
+    trainer = configure_trainer(trainer_of(tmp_path))
+    trainer.args.optim = "sgd"
+    with pytest.raises(ValueError, match="optim='sgd'"):
+        trainer.train()
+
+
 def test_an_optim_of_eight_bits_gets_them(tmp_path):
     trainer = configure_trainer(trainer_of(tmp_path, optim="paged_adamw_8bit", max_steps=1))
     trainer.train()
@@ -283,7 +290,9 @@ def test_a_sequence_to_sequence_trainer_with_batches_that_have_no_labels(tmp_pat
 
     seen = logits_seen((ours := configure_trainer(trainer())).model)
     assert_same(outcome(ours), outcome(stock := trainer()))
-    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], 1e-4)
+    # Old versions of Trainer average the empty batches in, and so report NaN.
+    wanted = pytest.approx(stock.evaluate()["eval_loss"], 1e-4, nan_ok=True)
+    assert ours.evaluate()["eval_loss"] == wanted
     assert set(seen) == {False}
 
 

@@ -1,25 +1,20 @@
 """`configure_trainer`, and the settings that it refuses."""
 
-import re
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from clopt import _adapters
-from clopt._optim.builtin.adam import AdamW
 from clopt.torch._optimizer import TorchOptimizer
 from clopt.torch._release.limits import needs_all_gradients
-from clopt.torch._trainer.recipe import Recipe
-from clopt.torch._trainer.wrappers import Wrappers, is_stock, refuse, refuse_own_optimizer
+from clopt.torch._trainer.recipe import ADAMW, Recipe, refuse
+from clopt.torch._trainer.wrappers import Wrappers, is_stock, refuse_own_optimizer
 
 Trainer = TypeVar("Trainer")
 
-_ADAMW = _adapters.adapted(AdamW, TorchOptimizer, "clopt.torch")
-
 
 def configure_trainer(
-    trainer: Trainer, optimizer: type[Any] = _ADAMW, *, fuse_loss: bool = True, **options: Any
+    trainer: Trainer, optimizer: type[Any] = ADAMW, *, fuse_loss: bool = True, **options: Any
 ) -> Trainer:
     """Set up a Hugging Face `Trainer`, or any subclass such as TRL's, before `train()`.
 
@@ -37,7 +32,7 @@ def configure_trainer(
     if not (isinstance(optimizer, type) and issubclass(optimizer, TorchOptimizer)):
         raise TypeError(f"optimizer is {optimizer!r}; pass a class such as clopt.torch.AdamW")
     recipe = Recipe(trainer, optimizer, options)
-    _require_no_other_optimizer(trainer, recipe)
+    _require_no_other_optimizer(trainer)
     _require_possible(trainer, recipe)
     # The constructor checks the options. For a weight on meta, it opens no device.
     optimizer([nn.Parameter(torch.empty(1, device="meta"))], **recipe.keywords())
@@ -45,7 +40,7 @@ def configure_trainer(
     return trainer
 
 
-def _require_no_other_optimizer(trainer: Any, recipe: Recipe) -> None:
+def _require_no_other_optimizer(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled or trainer.args.deepspeed:
         refuse("DeepSpeed steps and clips by itself", "use FSDP2 or DDP instead")
     if trainer.optimizer is not None or trainer.lr_scheduler is not None:
@@ -57,11 +52,6 @@ def _require_no_other_optimizer(trainer: Any, recipe: Recipe) -> None:
         refuse("the trainer has optimizer_cls_and_kwargs", "pass them to this call instead")
     if not is_stock(trainer, "get_optimizer_cls_and_kwargs"):
         refuse_own_optimizer(trainer)
-    if recipe.kind is _ADAMW and not re.match("(paged_)?adamw(?!.*4bit)", recipe.optim):
-        refuse(
-            f"the arguments ask for optim={recipe.optim!r}, and this call for plain AdamW",
-            "leave out optim, and choose the optimizer and its state_dtype in this call",
-        )
 
 
 def _require_possible(trainer: Any, recipe: Recipe) -> None:

@@ -1,17 +1,23 @@
 """An optimizer's keywords and groups, from a Trainer's arguments and the user's options."""
 
 import math
-from typing import Any
+import re
+from typing import Any, NoReturn
 
+from clopt import _adapters
+from clopt._optim.builtin.adam import AdamW
 from clopt._params.groups import defaults_of
 from clopt.torch._muon_groups import muon_groups
 from clopt.torch._optimizer import TorchOptimizer
 
+ADAMW = _adapters.adapted(AdamW, TorchOptimizer, "clopt.torch")
+
 
 class Recipe:
-    """It reads the arguments anew each time, since a search over hyperparameters changes them.
+    """How to make the optimizer for one trainer.
 
-    It never writes them, since other trainers may share them.
+    It reads the arguments anew each time, since a search over hyperparameters changes them. It
+    never writes them, since other trainers may share them.
     """
 
     def __init__(self, trainer: Any, kind: type[TorchOptimizer], options: dict[str, Any]) -> None:
@@ -19,12 +25,6 @@ class Recipe:
         self.defaults = defaults_of(kind._kind._declaration)
         self.is_muon = "use_muon" in self.defaults
         self.releases = bool(options.get("gradient_release"))
-
-    @property
-    def optim(self) -> str:
-        """The name of the optimizer that the arguments ask for."""
-        optim = self._trainer.args.optim
-        return str(getattr(optim, "value", optim))
 
     def limit(self) -> float | None:
         """With no clipping it is infinite, so that the step still takes the norm for the log."""
@@ -41,9 +41,18 @@ class Recipe:
             keywords[f"{prefix}betas"] = arguments.adam_beta1, arguments.adam_beta2, *betas[2:]
             if f"{prefix}eps" in self.defaults:
                 keywords[f"{prefix}eps"] = arguments.adam_epsilon
-        if self.optim.endswith("8bit"):
-            keywords["state_dtype"] = "int8"
-        return keywords | self._options | {"max_grad_norm": self.limit()}
+        return keywords | self._from_optim() | self._options | {"max_grad_norm": self.limit()}
+
+    def _from_optim(self) -> dict[str, Any]:
+        """The keywords that the argument `optim` asks for. Raises if it names another optimizer."""
+        optim = self._trainer.args.optim
+        name = str(getattr(optim, "value", optim))
+        if self.kind is ADAMW and not re.match("(paged_)?adamw(?!.*4bit)", name):
+            refuse(
+                f"the arguments ask for optim={name!r}, and this call for plain AdamW",
+                "leave out optim, and choose the optimizer and its state_dtype in this call",
+            )
+        return {"state_dtype": "int8"} if name.endswith("8bit") else {}
 
     def groups(self) -> list[dict[str, Any]]:
         """As in Trainer's own groups, biases and norms do not decay."""
@@ -62,3 +71,7 @@ class Recipe:
             groups.append(group | {"params": without, "weight_decay": 0.0})
         # A stock trainer's checkpoint has both of its groups, even if one is empty.
         return [group for group in groups if group["params"] or not self.is_muon]
+
+
+def refuse(problem: str, remedy: str) -> NoReturn:
+    raise ValueError(f"configure_trainer: {problem}; {remedy}")

@@ -11,7 +11,7 @@ import torch
 
 from clopt.torch._fuse import model as fusing
 from clopt.torch._fuse.refusal import CannotFuseError
-from clopt.torch._trainer.recipe import Recipe
+from clopt.torch._trainer.recipe import Recipe, refuse
 
 Method = Callable[..., Any]
 
@@ -194,7 +194,3 @@ def refuse_own_optimizer(trainer: object) -> NoReturn:
         f"{type(trainer).__name__} makes an optimizer of its own",
         "make one of clopt.torch there, and do not configure the trainer",
     )
-
-
-def refuse(problem: str, remedy: str) -> NoReturn:
-    raise ValueError(f"configure_trainer: {problem}; {remedy}")
