@@ -1,7 +1,10 @@
 import os
+import sys
 import tempfile
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
 import pyopencl as cl
 import pytest
@@ -19,7 +22,19 @@ settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
+def _keep_triton_from_crashing():
+    """It crashes if it is imported after another LLVM, and torch imports it wherever it can."""
+    if "oclgrind" in os.environ.get("LD_PRELOAD", ""):
+        sys.modules["triton"] = None
+    elif find_spec("triton"):
+        import_module("triton")
+
+
 def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        # The workers fill the cores already, and torch's idle threads would spin on them.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    _keep_triton_from_crashing()
     if "CLOPT_CACHE_DIR" in os.environ:
         return
     on_pocl = clopt.default_queue().device.platform.name == POCL
@@ -111,6 +126,15 @@ def float64_is_optional(request):
     needed = cases and any(isinstance(v, str) and v == "float64" for v in cases.params.values())
     if needed and not profile_of(clopt.default_queue().device).fp64:
         pytest.skip("the device has no float64")
+
+
+@pytest.fixture(autouse=True)
+def accelerate_starts_afresh():
+    """Its state is global. A trainer that raises while accumulating would stop all later steps."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture(autouse=True)

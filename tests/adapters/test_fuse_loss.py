@@ -129,13 +129,11 @@ def test_an_output_layer_outside_autocast():
 
 @pytest.mark.parametrize("first", [False, True])
 def test_accelerate_unwraps_it(first):
-    accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16")
     prepare = accelerator.prepare
     model = prepare(fuse_loss(tiny())) if first else fuse_loss(prepare(tiny()))
     assert model(TOKENS, labels=LABELS).logits is None
     model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    accelerate.state.AcceleratorState._reset_state(True)
     torch.testing.assert_close(*(m(TOKENS, labels=LABELS).loss for m in (model, tiny())))
 
 
