@@ -82,6 +82,7 @@ def test_bench_of_training(capsys):
     assert line(rows["GPT-2"] | memory).endswith("peak memory, MiB: clopt 10.0, torch 20.0")
 
 
+@pytest.mark.slow
 def test_bench_of_losses(capsys):
     assert main(["bench", "--suite", "losses", "--shrink", "50", "--rounds", "1", "--json"]) == 0
     rows = {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}

@@ -73,6 +73,7 @@ def test_micro_batches_equal_one_batch():
     assert float(python(EXAMPLES / "micro_batches.py").stdout.split()[-1]) < 1e-6
 
 
+@pytest.mark.slow
 def test_few_bytes_learn_as_float32_does(tmp_path):
     output = python(EXAMPLES / "compare_precision.py", "--steps", 400, cwd=tmp_path).stdout
     wide, plain, *narrow = numbers(r"loss ([\d.]+)$", output).ravel()
@@ -81,6 +82,7 @@ def test_few_bytes_learn_as_float32_does(tmp_path):
     assert (tmp_path / "precision.svg").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", [["torch_gpt.py"], ["tinygrad_gpt.py", "--layers=1", "--width=32"]]
 )
@@ -92,18 +94,21 @@ def test_a_gpt_follows_its_frameworks_own_optimizer(script):
     assert ours[-1] < ours[0] - 0.5
 
 
+@pytest.mark.slow
 def test_preference_tuning_learns_the_preference():
     output = python(EXAMPLES / "preference_tuning.py", "--steps", 40).stdout
     before, after = numbers(r"preferred in (\d+)%", output).ravel()
     assert (before < 10, after > 80) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_student_approaches_its_teacher():
     output = python(EXAMPLES / "distillation.py", "--steps", 100).stdout
     before, after, teacher = numbers(r"held-out loss ([\d.]+)", output).ravel()
     assert after - teacher < 0.15 * (before - teacher)
 
 
+@pytest.mark.slow
 def test_the_sweep_of_models():
     output = python(EXAMPLES / "which_models_fuse.py", "t5", "gemma2", "mobilebert").stdout
     assert re.findall(r": (\w+).*\n +(.*)", output) == [
@@ -113,6 +118,7 @@ def test_the_sweep_of_models():
     ]
 
 
+@pytest.mark.slow
 def test_data_parallel_with_torchrun():
     losses = numbers(r"loss ([\d.]+),", torchrun(EXAMPLES / "torch_ddp.py", "--steps", 20).stdout)
     assert losses[-1] < losses[0] - 1

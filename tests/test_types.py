@@ -57,6 +57,7 @@ def test_the_stubs_are_what_the_declarations_say():
         assert ast.dump(ast.parse(path.read_text())) == ast.dump(ast.parse(text)), path
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("mypy"), reason="needs mypy")
 def test_mypy(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

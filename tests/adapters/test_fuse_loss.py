@@ -408,6 +408,7 @@ def test_each_replica_of_data_parallel_runs_itself(monkeypatch):
     torch.testing.assert_close([each.loss for each in got], [each.loss for each in wanted])
 
 
+@pytest.mark.slow
 def test_beside_ligers_layers():
     pytest.importorskip("liger_kernel")
     # Its patches change transformers for the whole process. Triton can interpret its kernels.

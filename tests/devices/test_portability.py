@@ -17,7 +17,10 @@ from clopt._known_answers import FAMILIES, fault_in
 PROFILES = VENDORS | {"minimum": Profile(max_group=1, max_buffer=2**20, local_memory=1024)}
 
 
-@pytest.mark.parametrize("vendor", PROFILES)
+@pytest.mark.parametrize(
+    "vendor",
+    [v if v in ("amd", "intel") else pytest.param(v, marks=pytest.mark.slow) for v in PROFILES],
+)
 def test_known_answers_within_a_vendors_limits(impose, monkeypatch, vendor):
     profile = (imposed := opencl.device_of(impose(PROFILES[vendor]))).profile
     real = compiler.kernel

@@ -71,6 +71,7 @@ def test_the_tensor_cores_compile_to_their_instructions(tmp_path):
         assert kernel.tile_bytes < 48 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ocloc"), reason="needs ocloc, from intel-opencl-icd")
 def test_intels_gpu_compiler_has_nothing_to_say(programs, tmp_path):
     """It would warn of a spill."""

@@ -157,6 +157,7 @@ def test_to_device_keeps_the_structure_and_packs():
     assert bits(clopt.to_device(copies["a"][1:])) == bits(arrays["a"][1:])
 
 
+@pytest.mark.slow
 def test_more_elements_than_32_bits_can_count():
     count, queue = 2**31 + 1, clopt.default_queue()
     if queue.device.max_mem_alloc_size < 2 * count or queue.device.global_mem_size < 8 * count:
