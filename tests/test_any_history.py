@@ -13,7 +13,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from support import interrupted, normal
+from support import can_offload, interrupted, normal
 
 import clopt
 import clopt.torch
@@ -27,6 +27,7 @@ EDITS = st.one_of(
     st.tuples(st.just("betas"), st.sampled_from([(0.5, 0.9), (0.9, 0.999)])),
     st.tuples(st.just("maximize"), st.booleans()),
 )
+INTERFACES = ["core", "torch", "offload"] if can_offload() else ["core", "torch"]
 FAILURES = st.one_of(
     st.none(),
     st.tuples(st.just("Ctrl-C"), st.integers(1, 900) | st.integers(1, 6000)),
@@ -58,7 +59,7 @@ def attempt(call, failure):
 class History(RuleBasedStateMachine):
     """The weights are NumPy arrays, which the adapter sees as tensors."""
 
-    @initialize(interface=st.sampled_from(["core", "torch", "offload"]))
+    @initialize(interface=st.sampled_from(INTERFACES))
     def start(self, interface):
         self.weights, self.steps, self.saved, self.draws = normal(SHAPES), 0, None, 0
         self.reference = torch.optim.AdamW(
@@ -140,7 +141,7 @@ class History(RuleBasedStateMachine):
             self.reference.load_state_dict(theirs)
             self.steps = steps
 
-    @rule(interface=st.sampled_from(["core", "torch", "offload"]))
+    @rule(interface=st.sampled_from(INTERFACES))
     def go_on_in_another(self, interface):
         saved = self.optimizer.state_dict()
         self.make(interface)

@@ -77,10 +77,16 @@ def fused_peers(device: torch.device) -> dict[str, LinearLoss]:
 
         found["Liger"] = liger_fused_linear_cross_entropy
     if device.type == "cuda" and find_spec("cut_cross_entropy"):
-        from cut_cross_entropy import linear_cross_entropy
-
-        found["Cut Cross-Entropy"] = linear_cross_entropy
+        found["Cut Cross-Entropy"] = _cut_cross_entropy
     return found
+
+
+def _cut_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """It does not follow autocast, and takes only 16 bits."""
+    from cut_cross_entropy import linear_cross_entropy
+
+    loss: Tensor = linear_cross_entropy(x.bfloat16(), weight.bfloat16(), target)
+    return loss
 
 
 def ignoring(target: Tensor, share: float) -> Tensor:

@@ -21,7 +21,7 @@ class _Teams(NamedTuple):
 
     shape: Shape
     team: int  # work-items for each row
-    held: int  # vectors that each keeps in registers between its two looks at the row
+    held: int  # vectors that each loads at a time, and keeps in registers
     rows: int  # for each work-group
 
 
@@ -33,13 +33,13 @@ def _teams(profile: Profile, logits: Layout) -> _Teams:
     if logits.strides[-2:-1] == (itemsize,) and logits.size >= _MANY_ROWS * classes:
         # Rows are adjacent, as an image's pixels are, so neighbours read best a row each.
         group = profile.group_of(profile.group)
-        return _Teams(Shape(group, width), 1, 0, group)
+        return _Teams(Shape(group, width), 1, 1, group)
     vectors = classes // width
-    team, held = (1, 0) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
+    team, held = (1, 1) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
+    if vectors > 2 * team * held:  # A long row is worth all the registers that a compiler allows.
+        team, held = (512, 25 if width <= 4 else 13) if profile.max_group >= 512 else (256, 24)
     if itemsize == 8 and not profile.unrolls:  # AMD's compiler would spill on so many tanh.
-        held = 0
-    if vectors > team * 8 and profile.max_group >= 512:
-        team, held = 512, 25 if width <= 4 else 13  # as much as NVIDIA's registers can hold
+        held = 1
     group = profile.group_of(max(team, profile.group))
     team = min(team, group)
     return _Teams(Shape(group, width), team, held, group // team)

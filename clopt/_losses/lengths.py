@@ -10,7 +10,8 @@ from functools import lru_cache
 from clopt._tensors.layout import Layout, layout_of
 from clopt._tensors.tensor import Addresses
 
-_SIZES = 64, 256, 1024, 4096, 16384  # Beyond the last, its multiples.
+# Beyond the last, its multiples. The large ones are close, since idle work-groups take time too.
+_SIZES = 64, 256, 1024, 2048, 4096, 8192, 16384
 
 
 def rounded_up(arrays: Addresses, by_row: Container[int]) -> Addresses:

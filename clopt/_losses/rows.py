@@ -75,8 +75,10 @@ def add_walk(
 
 def _add_count(plan: Plan, views: Mapping[str, View], real: DType, piece: int) -> View:
     """Add the launch that counts the targets, by which a mean divides. Returns its view."""
-    classes, chunk = views["logits"].layout.shape[-1], min(8192, piece)
     read = {"targets": views.get("batch", views["targets"])}
+    if len(read["targets"].memory) == 1:  # It was not cut to match the launches of the logits.
+        piece = plan.profile.piece
+    classes, chunk = views["logits"].layout.shape[-1], min(8192, piece)
     read |= {"weight": views["weight"]} if "weight" in views else {}
     variables = {name: users(name, view) for name, view in read.items()}
     kernel = Kernel(

@@ -3,6 +3,7 @@
 import argparse
 import resource
 import tempfile
+import time
 
 import corpus
 import torch
@@ -27,6 +28,17 @@ def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**10
 
 
+class Clock(transformers.TrainerCallback):
+    """Notes the time of each logged loss. To log one, Trainer waits for the card."""
+
+    def __init__(self):
+        self.readings = []
+
+    def on_log(self, args, state, control, logs, **others):
+        if "loss" in logs:
+            self.readings.append((state.global_step, time.perf_counter()))
+
+
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
 tokens = tokenizer(corpus.read().decode(errors="ignore"), verbose=False).input_ids
 rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, length, length)]
@@ -43,6 +55,7 @@ with tempfile.TemporaryDirectory() as folder:
         per_device_eval_batch_size=batch,
         bf16=on_card,
         use_liger_kernel=arguments.liger,
+        dataloader_drop_last=True,
         logging_steps=5,
         save_strategy="no",
     )
@@ -51,11 +64,15 @@ with tempfile.TemporaryDirectory() as folder:
     )
     if arguments.trainer == "clopt":
         clopt.torch.configure_trainer(trainer)
-    seconds, peak = trainer.train().metrics["train_runtime"], peak_mib()
+    trainer.add_callback(clock := Clock())
+    trainer.train()
+    peak = peak_mib()
     held_out = trainer.evaluate()["eval_loss"]
 
 for key in "loss", "grad_norm":
     print(key, *(f"{log[key]:.4f}" for log in trainer.state.log_history if key in log))
-speed = arguments.steps * batch * length / seconds
-print(f"held-out loss {held_out:.4f}; {speed:.0f} tokens a second")
+print(f"held-out loss {held_out:.4f}")
+if len(clock.readings) > 1:
+    (first, start), *_, (last, end) = clock.readings
+    print(f"{(last - first) * batch * length / (end - start):.0f} tokens a second")
 print(f"peak memory {peak} MiB in training, and {peak_mib()} MiB after evaluation")

@@ -9,6 +9,8 @@ from support import counted
 from torch.nn import functional
 
 import clopt.torch
+from clopt._devices.choice import host_queue
+from clopt._devices.profile import profile_of
 from clopt._launch import cache
 from clopt.torch import (
     cross_entropy,
@@ -101,6 +103,8 @@ def test_a_batch_of_a_new_length_needs_no_new_plan(monkeypatch, name, on_stream)
     if on_stream:
         OnTheCpu(monkeypatch, "cpu-shape")
         monkeypatch.setattr(chunks, "CARD", chunks.Tuning(2**20, 2, 16))
+    elif not profile_of(host_queue().device).uses_host_memory:
+        pytest.skip("tensors that are copied to the device have a plan for each length")
     monkeypatch.setitem(
         LOSSES, "logits", lambda x, w, y: cross_entropy((x @ w.T)[None].mT, y[None])
     )

@@ -11,6 +11,7 @@ import transformers
 from support import FORMATS, THREE_BYTES, torchrun
 from torch import nn
 from training_runs import (
+    CUDA,
     DATA,
     ROWS,
     SETTINGS,
@@ -426,6 +427,7 @@ def test_another_optimizer_is_refused_before_a_weight_moves(tmp_path):
         configure_trainer(trainer)
 
 
+@pytest.mark.skipif(CUDA, reason="its ranks are CPUs, and accelerate would move FSDP to the card")
 @pytest.mark.parametrize("how", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp2"])
 def test_two_processes(tmp_path, how):
     output = torchrun(Path(__file__).with_name("ranks_trainer.py"), how, tmp_path).stdout

@@ -11,13 +11,17 @@ import pyopencl as cl
 import pytest
 import table
 import torch
+from float64_steps import STORED, check_format_with_clipping, check_optimizer, few_steps  # noqa: F401
 from streams import forget_cards
 from support import FORMATS, ROOT, bits, frozen, interrupted, normal, python
 
 import clopt.torch
 from clopt._checkpoint import save
 from clopt._devices import driver
+from clopt._devices.cards import ptx
+from clopt._devices.cards.unavailable import UnavailableError
 from clopt.torch._backends import self_check
+from clopt.torch._backends import stream as backend
 from clopt.torch._backends.stream import TorchStream, card_at
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -268,6 +272,7 @@ print(torch.cuda.memory_allocated() - allocated, clopt.cache_info().builds)
 """
 
 
+@pytest.mark.usefixtures("by_opencl")
 def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, worker_id):
     beyond = []
     for builds in (4, 0):
@@ -280,6 +285,7 @@ def test_the_card_holds_the_state_and_little_more_and_all_is_freed(tmp_path, wor
     assert max(beyond) < 100 * 2**20
 
 
+@pytest.mark.usefixtures("by_opencl")
 def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
     contexts, real = [], cl.Context
     monkeypatch.setattr(cl, "Context", lambda d: contexts.append(real(d)) or contexts[-1])
@@ -319,6 +325,36 @@ def test_the_self_check_of_other_vendors_passes():
     assert self_check.first_fault(TorchStream(card_at(where), where), where) is None
 
 
+@pytest.fixture
+def by_opencl():
+    if not isinstance(card_at(torch.device("cuda", 0)).compiler, ptx.ByOpenCL):
+        pytest.skip("needs NVIDIA's OpenCL as the compiler")
+
+
+@pytest.fixture
+def by_clang(monkeypatch):
+    """As on WSL2, where NVIDIA's OpenCL is missing."""
+    monkeypatch.setattr(ptx, "opencl_twin", lambda *_: None)
+    forget_cards(monkeypatch)
+    try:
+        assert "clang" in backend.card_at(torch.device("cuda", 0)).compiler.description
+    except UnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.usefixtures("by_clang", "few_steps")
+@pytest.mark.parametrize("name", table.TABLE)
+def test_every_optimizer_by_clang(name):
+    check_optimizer(name, "cuda")
+
+
+@pytest.mark.usefixtures("by_clang", "few_steps")
+@pytest.mark.parametrize("format_name", STORED)
+def test_every_format_by_clang(format_name):
+    check_format_with_clipping(format_name, "cuda")
+
+
+@pytest.mark.usefixtures("by_opencl")
 def test_what_is_refused(monkeypatch, tmp_path):
     (tmp_path / "rule.cl.j2").write_text("p = p - lr * g * (scalar)get_global_id(0);")
 

@@ -1,12 +1,11 @@
 """Training through each vendor's real compiler and calls, against float64."""
 
 import layers
-import numpy as np
 import pytest
 import table
 import test_heads
 import torch
-from support import FORMATS, THREE_BYTES
+from float64_steps import STORED, check_format_with_clipping, check_optimizer, few_steps  # noqa: F401
 
 import clopt
 import clopt.torch
@@ -14,67 +13,24 @@ from clopt._devices.cards.comgr import Comgr
 from clopt.torch._backends import self_check
 from clopt.torch._loss import chunks
 
-SHAPES = [(3, 5), (2100,), (), (9, 20)]
-
-
-def tensors(arrays, dtype):
-    return [x if x is None else torch.tensor(np.float64(x)).to(dtype) for x in arrays]
-
-
-def trained(name, options, dtype="float32"):
-    """The weights after the steps that `table.reference` takes."""
-    params, lr = tensors(table.weights(SHAPES, dtype), kind := getattr(torch, dtype)), options["lr"]
-    optimizer = getattr(clopt.torch, name)([p.requires_grad_() for p in params], **options)
-    for step in range(table.STEPS):
-        grads = tensors(table.gradients(step, SHAPES, dtype), kind)
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
-        optimizer.lr = table.rate(lr, step)
-        optimizer.step()
-    return [p.detach().double().numpy() for p in params]
-
-
-def error_of(got, wanted, dtype="float32"):
-    """As a share of the distance that the weights should have moved."""
-    got, wanted, start = (
-        np.concatenate([np.float64(x).ravel() for x in each])
-        for each in (got, wanted, table.weights(SHAPES, dtype))
-    )
-    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted - start)
-
-
-@pytest.fixture(autouse=True)
-def few_steps(monkeypatch):
-    monkeypatch.setattr(table, "STEPS", 4)
+pytestmark = pytest.mark.usefixtures("few_steps")
 
 
 @pytest.mark.parametrize("name", table.TABLE)
 def test_every_optimizer(machine, name):
-    options = table.options_of(name)
-    # On gfx1100, torch's products for Muon are in bfloat16.
-    most = 0.03 if name == "Muon" else 1e-4
-    assert error_of(trained(name, options), table.reference(name, options, SHAPES)) < most
-
-
-STORED = FORMATS | {"bfloat16-16-int4": ("bfloat16", THREE_BYTES)}
+    check_optimizer(name)
 
 
 @pytest.mark.parametrize("format_name", STORED)
 def test_every_format_with_clipping(machine, format_name):
-    (dtype, storage), options = STORED[format_name], {"lr": 0.5, "weight_decay": 0.1}
-    got = trained("AdamW", options | storage | {"max_grad_norm": 1}, dtype)
-    wanted = table.reference("AdamW", options, SHAPES, dtype, max_norm=1)
-    by_state = {"bfloat16": 0.005, "int8": 0.02, "int4": 0.2}.get(storage.get("state_dtype"), 0)
-    by_weights = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 0.01}[dtype]
-    assert error_of(got, wanted, dtype) < by_state + by_weights
+    check_format_with_clipping(format_name)
 
 
 def test_waves_of_64(rocm, monkeypatch):
     """As CDNA's cards have. The self-check runs in them too."""
     monkeypatch.setattr(Comgr, "options", (*Comgr.options, "-mwavefrontsize64"))
     monkeypatch.setattr(self_check.disk, "read", lambda _: None)
-    options = table.options_of("LAMB")
-    assert error_of(trained("LAMB", options), table.reference("LAMB", options, SHAPES)) < 1e-4
+    check_optimizer("LAMB")
     assert {each.code.kernel[".wavefront_size"] for each in rocm.hip.kernels.values()} == {64}
 
 
