@@ -51,10 +51,16 @@ def test_short_rows(shape, classes):
 
 
 @pytest.mark.parametrize("classes", [9001, 50257, 256000])
-@pytest.mark.parametrize("serial", [True, False])
-def test_long_rows(impose, serial, classes):
-    impose(CPU if serial else VENDORS["nvidia"])
+@pytest.mark.parametrize("profile", [CPU, VENDORS["nvidia"], VENDORS["amd"]], ids=["cpu", "nv", "amd"])
+def test_long_rows(impose, profile, classes):
+    impose(profile)
     check(*problem(5, classes))
+
+
+def test_options_over_several_stretches_of_a_row(impose):
+    impose(VENDORS["amd"])
+    weight = np.linspace(0.5, 2, 60_001, dtype=np.float32)
+    check(*problem(3, len(weight)), label_smoothing=0.2, weight=weight, softcap=2.0, z_loss=0.01)
 
 
 def test_millions_of_rows(shape):
