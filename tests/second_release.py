@@ -18,6 +18,7 @@ SHAPES = [(6, 10), (70,), (4, 3, 5)]
 RUNS = {
     "float32": ("AdamW", "float32", {"lr": 0.05}),
     "int4": ("AdamW", "bfloat16", {"lr": 0.05, **THREE_BYTES}),
+    "adamax-int4": ("Adamax", "float32", {"lr": 0.05, "state_dtype": "int4"}),
     "muon": ("Muon", "float32", {"lr": 0.05}),
     "prodigy": ("Prodigy", "float32", {"d0": 0.01}),
     "adopt": ("ADOPT", "float32", {"lr": 0.05, "caution": True}),

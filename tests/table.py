@@ -143,6 +143,9 @@ def merged(chain):
     return {name: value for options in chain for name, value in options.items()}
 
 
+REFUSE_INT4 = {"Adadelta", "Adafactor", "Adamax", "Lion", "Muon", "Prodigy"}
+
+
 def options_of(name):
     """Options under which an optimizer keeps state."""
     own = {"SGD": MOMENTUM, "RMSprop": MOMENTUM, "Prodigy": FAR} | NEEDED

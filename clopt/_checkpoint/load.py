@@ -220,8 +220,12 @@ def _format(label: str, name: str, moment: int | None, entry: Entry) -> Format:
     """The declared format whose planes the entry has."""
     candidates = formats.for_saved_state(moment)
     suffixes = {p.suffix for each in candidates for p in each.planes if name + p.suffix in entry}
+    scales = entry.get(f"{name}_scale", np.zeros(0))
+    negative = scales.dtype == BFLOAT16 and bool((scales.view(INT16) < 0).any())
     for format in candidates:
-        if format.dtype == entry[name].dtype and suffixes == {p.suffix for p in format.planes}:
+        has_planes = suffixes == {plane.suffix for plane in format.planes}
+        has_signs = not format.packed or format.negative_scales == negative
+        if format.dtype == entry[name].dtype and has_planes and has_signs:
             return format
     if len(suffixes) > 1:
         raise CheckpointError(

@@ -100,8 +100,7 @@ def _described(param: Param, portable: bool) -> dict[str, Any]:
 
 def _portable(params: Params, param: Param, entry: Entry) -> Entry:
     order, dtype = param.weight.layout.order, param.rule.arithmetic
+    stored = {name: (each.format, order) for name, each in param.states.items() if name in entry}
     return {"step": np.array(entry["step"], step_dtype(int(entry["step"])))} | {
-        name: state.decoded(params.device, param, entry, name, (stored.format, order), dtype)
-        for name, stored in param.states.items()
-        if name in entry
+        name: state.decoded(params.device, param, entry, name, stored, dtype) for name in stored
     }

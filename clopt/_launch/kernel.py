@@ -104,6 +104,6 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
 def local_bytes(kernel: Kernel, source: Source) -> int:
     """The bytes of local memory that one work-group of this kernel needs."""
     scalar = kernel.arithmetic.itemsize
-    sizes = {"float": 4, "scalar": scalar, "scalar4": 4 * scalar}
+    sizes = {"float": 4, "uint": 4, "scalar": scalar, "scalar4": 4 * scalar}
     each = sum(map(sizes.__getitem__, _LOCAL_ARRAY.findall(source.text)))
     return kernel.shape.group * each + kernel.tile_bytes

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clopt._devices.device import Device
-from clopt._dtypes import C_TYPES, arithmetic
+from clopt._dtypes import C_TYPES, FLOAT32, arithmetic
 from clopt._launch.plan import Plan, planned
 from clopt._launch.planner import Job
 from clopt._launch.run import Run
 from clopt._ops.elementwise import Variable, declare
-from clopt._ops.formats import Format
+from clopt._ops.formats import Format, plain
 from clopt._tensors.bindings import Bindings
 from clopt._tensors.tensor import describe
 
@@ -24,13 +24,24 @@ def convert(
     source: Format,
     target: Format,
     seed: int = 0,
+    divisor: NDArray[Any] | None = None,
 ) -> list[NDArray[Any]]:
-    """The planes of the same `count` values in another format. All planes are flat."""
+    """The planes of the same `count` values in another format. All planes are flat.
+
+    If one of the formats is a ratio, `divisor` is the second moment, in float32.
+    """
     real = arithmetic(source.dtype, target.dtype)
     results = [np.empty(-(-count // plane.per), plane.dtype) for plane in target.planes]
-    variables = Variable("source", source), Variable("target", target, reads=False, writes=True)
+    variables = {
+        Variable("source", source, divisor="divisor" if source.ratio else None): planes,
+        Variable(
+            "target", target, False, True, divisor="divisor" if target.ratio else None
+        ): results,
+    }
+    if divisor is not None:
+        variables[Variable("divisor", plain(FLOAT32))] = [divisor]
     bindings, views = Bindings(device), {}
-    for variable, arrays in zip(variables, (planes, results), strict=True):
+    for variable, arrays in variables.items():
         for operand, array in zip(variable.operands, arrays, strict=True):
             views[operand.name] = bindings.add(
                 describe(device, "state", array, dtypes=C_TYPES),
@@ -42,7 +53,7 @@ def convert(
     def fill(plan: Plan) -> None:
         fields = {"random_stream": seed}
         kernel = declare(
-            plan.profile, "grads/copy.cl.j2", "copy", real, variables, fields=[*fields]
+            plan.profile, "grads/copy.cl.j2", "copy", real, [*variables], fields=[*fields]
         )
         plan.add(kernel, [Job(count, views, fields)])
 

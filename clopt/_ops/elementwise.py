@@ -28,6 +28,7 @@ class Variable:
     writes: bool = False
     users: bool = False  # its first plane is a user's tensor
     strided: bool = False
+    divisor: str | None = None  # for a format that is a ratio, the variable of the second moment
 
     @property
     def operands(self) -> tuple[Operand, ...]:

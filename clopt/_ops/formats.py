@@ -25,6 +25,8 @@ class Format:
     planes: tuple[Plane, ...]
     random: bool = False  # it stores by stochastic rounding
     unsigned: bool = False  # it holds a square, which is never negative
+    logarithmic: bool = False  # its levels span each block, from the smallest value to the largest
+    ratio: bool = False  # it holds the value divided by the root of a second moment
 
     @property
     def dtype(self) -> DType:
@@ -39,6 +41,11 @@ class Format:
     def packed(self) -> bool:
         """Whether it packs several elements into one entry, and so loses the weight's shape."""
         return self.planes[0].per > 1
+
+    @property
+    def negative_scales(self) -> bool:
+        """This tells it from the format of version 1 that has the same planes."""
+        return self.logarithmic or self.ratio
 
     @property
     def bits(self) -> int:
@@ -77,10 +84,11 @@ MOMENTS = {
     ),
     "int4": (
         Format("int4", "int4", (_NIBBLES, _SCALE), random=True),
-        Format("uint4", "int4", (_NIBBLES, _SCALE), random=True, unsigned=True),
+        Format("log4", "log4", (_NIBBLES, _SCALE), random=True, unsigned=True, logarithmic=True),
     ),
 }
-
+RATIO = Format("ratio4", "int4", (_NIBBLES, _SCALE), random=True, ratio=True)
+_UINT4 = Format("uint4", "uint4", (_NIBBLES, _SCALE), unsigned=True)  # only in old checkpoints
 
 # int8's codes with a fraction, for a moment that needs more.
 _SIXTEEN_BITS = (
@@ -96,5 +104,6 @@ def for_moment(moment: int, state_dtype: str, least_bits: int) -> Format:
 
 def for_saved_state(moment: int | None) -> list[Format]:
     """Every format in which such a state may have been saved."""
-    narrow = [pair[moment - 1] for pair in (*MOMENTS.values(), _SIXTEEN_BITS)] if moment else []
+    pairs = *MOMENTS.values(), _SIXTEEN_BITS, (RATIO, _UINT4)
+    narrow = [pair[moment - 1] for pair in pairs] if moment else []
     return [*narrow, *map(plain, FLOATS)]

@@ -7,7 +7,7 @@ from clopt._launch.result import Latest, Result
 from clopt._params.shared import SharedState
 from clopt._scaler import LossScaler
 
-VERSION = 1  # of the format of checkpoints
+VERSION = 2  # of the format of checkpoints
 
 
 class Progress:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from clopt._devices.device import Device
 from clopt._dtypes import FLOAT32, FLOAT64, INT16, DType
+from clopt._errors import CheckpointError
 from clopt._ops import formats
 from clopt._ops.convert import convert
 from clopt._ops.formats import Format
@@ -18,6 +19,8 @@ from clopt._params.param import COUNTER, LAYOUT, RESIDUAL, Param
 from clopt._tensors.layout import Layout, Order
 
 Entry: TypeAlias = dict[str, NDArray[Any]]
+# For each state of an entry: its format, and the order in which its blocks were counted.
+Stored: TypeAlias = Mapping[str, tuple[Format, Order]]
 
 
 def _flat(array: NDArray[Any], order: Order) -> NDArray[Any]:
@@ -63,40 +66,48 @@ def saved_layout(layout: Layout) -> NDArray[np.int64]:
 
 
 def decoded(
-    device: Device,
-    param: Param,
-    entry: Entry,
-    name: str,
-    stored: tuple[Format, Order],
-    dtype: DType,
+    device: Device, param: Param, entry: Entry, name: str, stored: Stored, dtype: DType
 ) -> NDArray[Any]:
-    """The numbers that a state stands for, given its format and the order of its blocks."""
-    (format, order), layout = stored, param.weight.layout
+    """The numbers that a state stands for."""
+    (format, order), layout = stored[name], param.weight.layout
     first, *rest = (entry[name + plane.suffix] for plane in format.planes)
     if rest:
         planes = [first if format.packed else _flat(first, order), *rest]
-        (flat,) = convert(device, layout.size, planes, format, formats.plain(FLOAT32))
+        divisor = _divisor(device, param, entry, name, stored, order) if format.ratio else None
+        (flat,) = convert(device, layout.size, planes, format, formats.plain(FLOAT32), 0, divisor)
         first = _shaped(flat, layout.shape, order)
     with np.errstate(over="ignore"):
         return first.astype(dtype, copy=False)
 
 
-def fit(
-    device: Device, param: Param, entry: Entry, stored: Mapping[str, tuple[Format, Order]]
-) -> Entry:
+def _divisor(
+    device: Device, param: Param, entry: Entry, name: str, stored: Stored, order: Order
+) -> NDArray[Any]:
+    """The second moment that belongs to a state that is stored as a ratio."""
+    if not (divisor := param.states[name].divisor) or divisor not in stored:
+        lacking = repr(divisor) if divisor else "the second moment"
+        raise CheckpointError(
+            f"the state of {param.weight.label} lacks {lacking}, which {name} needs in int4"
+        )
+    return _flat(decoded(device, param, entry, divisor, stored, FLOAT32), order)
+
+
+def fit(device: Device, param: Param, entry: Entry, stored: Stored) -> Entry:
     """These states of the entry in the param's own formats. What fits already keeps its bits."""
     fitted = {"step": entry["step"]} if "step" in entry else {}
     for name, (source, saved_order) in stored.items():
         state, layout = param.states[name], param.weight.layout
         target, order = state.format, layout.order
-        if source.planes == target.planes and (target.block == 1 or saved_order == order):
+        unblocked = target.block == 1 and source.planes == target.planes
+        if unblocked or (source, saved_order) == (target, order):
             planes = [entry[name + plane.suffix] for plane in source.planes]
         elif target.dtype in (FLOAT32, FLOAT64):
-            planes = [decoded(device, param, entry, name, stored[name], target.dtype)]
+            planes = [decoded(device, param, entry, name, stored, target.dtype)]
         else:
-            flat = _flat(decoded(device, param, entry, name, stored[name], FLOAT32), order)
-            seed = param.random_stream << 40 | state.bit << 32
-            planes = convert(device, flat.size, [flat], formats.plain(FLOAT32), target, seed)
+            flat = _flat(decoded(device, param, entry, name, stored, FLOAT32), order)
+            divisor = _divisor(device, param, entry, name, stored, order) if target.ratio else None
+            seed, wide = param.random_stream << 40 | state.bit << 32, formats.plain(FLOAT32)
+            planes = convert(device, flat.size, [flat], wide, target, seed, divisor)
             planes[0] = planes[0] if target.packed else _shaped(planes[0], layout.shape, order)
         fitted |= {name + p.suffix: array for p, array in zip(target.planes, planes, strict=True)}
     if RESIDUAL in entry and len(planes_of_weight := param.rule.weight.planes) > 1:

@@ -132,6 +132,9 @@ class State:
     or "p" for the weight, taken at the tensor's first step. `moment` lets `state_dtype` narrow
     it: 1 for a signed average, 2 for one that is never negative. It keeps `least_bits` all
     the same. With `wide_if`, it does so only while that flag is set, and by default keeps them all.
+
+    A moment is refused in int4 unless `int4` says that it stands so few bits. For a first moment
+    that the step divides by the root of a second one, give that one's name. Otherwise give True.
     """
 
     per: Level = "element"
@@ -139,6 +142,7 @@ class State:
     moment: Literal[1, 2] | None = None
     wide_if: str | None = None
     least_bits: Literal[8, 16] | None = None
+    int4: bool | str = False
 
     def __post_init__(self) -> None:
         _checks.choice("per", self.per, LEVELS)
@@ -148,6 +152,8 @@ class State:
             _checks.number("initial", self.initial)
         if self.per != "element" and (self.moment or self.initial == "p"):
             raise ValueError("only state per element can be a moment, or start from the weight")
+        if isinstance(self.int4, str) and self.moment != 1:
+            raise ValueError("only a state with moment=1 can name another as its int4")
 
 
 _EMA = State(initial="p")
@@ -190,6 +196,8 @@ class Declaration:
             for other in (state.initial, state.wide_if):
                 if isinstance(other, str) and other not in ("p", *known):
                     raise TypeError(f"{self.name}: {name!r} names {other!r}, no hyperparameter")
+            if isinstance(state.int4, str) and self.states.get(state.int4, _EMA).moment != 2:
+                raise TypeError(f"{self.name}: {name!r} names {state.int4!r}, no second moment")
 
     @property
     def all_states(self) -> dict[str, State]:

@@ -120,11 +120,17 @@ class _Lowering:
         words = words_of(sections) | (summing.reduced_words if summing else set())
         if self._g and not summing:  # A state that is only summed must get its initial value too.
             words |= {s.name for s in self._rule.states if s.per == "element"}
+        divisors = {s.name: s.divisor for s in self._rule.states if s.divisor and s.format.ratio}
+        words |= {divisor for name, divisor in divisors.items() if name in words}
         states = [s for s in self._rule.states if s.per == "element" and s.name in words]
+        writes = bool(self._g) and not summing
         variables = [
             replace(self._p, format=self._rule.weight, writes=not summing),
             *([self._g] if self._g else []),
-            *(Variable(s.name, s.format, writes=bool(self._g) and not summing) for s in states),
+            *(
+                Variable(s.name, s.format, True, writes, divisor=divisors.get(s.name))
+                for s in states
+            ),
             *([Variable(ARGUMENT, self._workspace, False, True)] if ARGUMENT in words else []),
             *([Variable(RESULT, self._workspace)] if RESULT in words else []),
         ]

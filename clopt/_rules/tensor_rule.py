@@ -57,6 +57,9 @@ class StoredState(NamedTuple):
     format: Format
     initial: float | str
     bit: int  # in the tensor's mask of states that hold a value
+    divisor: (
+        str | None
+    )  # the second moment by whose root it is divided, in a format that is a ratio
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,11 @@ def stored_state(
     least_bits = state.least_bits if wide or not state.wide_if else None
     if state.moment and structure.state_dtype and (least_bits or not wide):
         format = formats.for_moment(state.moment, structure.state_dtype, least_bits or 0)
+    divisor = state.int4 if isinstance(state.int4, str) else None
+    if format.packed and divisor:
+        format = formats.RATIO
     bit = list(declaration.all_states).index(name)
-    return StoredState(name, state.per, format, state.initial, bit)
+    return StoredState(name, state.per, format, state.initial, bit, divisor)
 
 
 def sections_of(
@@ -209,12 +215,25 @@ def require_suitable(
             f"kernel; {'' if 'stacked' in declaration.hyperparameters else declare}give its group "
             "stacked=True for a stack, as of experts, or stacked=False for a convolution"
         )
+    for state in rule.states:
+        if state.format.packed and not stands_int4(declaration, rule, state):
+            raise ValueError(
+                f"{label}: {name} cannot keep {state.name} in int4, which would fail where "
+                'gradients differ greatly in size; give its group state_dtype="int8". For a rule '
+                "of your own, see the keyword int4 of State"
+            )
     rounds_to_nearest = structure.master_bits == 16 and not structure.stochastic_rounding
     if declaration.needs_small_steps and layout.dtype.itemsize == 2 and rounds_to_nearest:
         raise ValueError(
             f"{label} is {layout.dtype.name}, and with master_bits=16 {name}'s first steps would "
             "be rounded away, so it would never move; pass stochastic_rounding=True, or more bits"
         )
+
+
+def stands_int4(declaration: Declaration, rule: TensorRule, state: StoredState) -> bool:
+    if state.divisor:
+        return any(each.name == state.divisor for each in rule.states)
+    return bool(declaration.all_states[state.name].int4)
 
 
 def settings_of(iteration: Iteration, members: Mapping[str, Any]) -> Settings:

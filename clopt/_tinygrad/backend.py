@@ -1,6 +1,7 @@
 """An optimizer's state as tinygrad tensors, so that tinygrad's own checkpoints hold it."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from clopt._errors import CheckpointError
 from clopt._params.backend import Backend
 from clopt._params.param import StateArray
 from clopt._params.params import Params
-from clopt._tinygrad import internals
+from clopt._tinygrad import arenas, internals
 
 _PROGRESS_BYTES = 256
-_PROGRESS_KEYS = ("steps", "seed", "scaler", "training", "state")  # With the rest it might not fit.
+# With the rest of the header, it might not fit.
+_PROGRESS_KEYS = ("version", "steps", "seed", "scaler", "training", "state")
 
 
 class _Arena(NamedTuple):
@@ -78,10 +80,19 @@ class TinygradBackend(Backend):
                 shown.replace(shown.bitcast(cast_from.name).cast(own.dtype))
         internals.give_buffers([arena.shown for arena in loaded], self._device)
         actions: list[Any] = [partial(setattr, self, "_progress", None)] if progress else []
-        for own, shown, _ in loaded:
-            copy = partial(copy_buffer, self._queue, self._array(own), self._array(shown))
-            actions += [copy, partial(shown.replace, own)]
-        load.load(params, Checkpoint({}, progress), extra_actions=actions)
+        pairs = [(self._array(own), self._array(shown)) for own, shown, _ in loaded]
+        entries = {}
+        if any(param.is_packed(param.states) for param in params.all):
+            entries = arenas.entries_in(params, {own.data: shown.data for own, shown in pairs})
+        else:
+            actions += [partial(copy_buffer, self._queue, *pair) for pair in pairs]
+        actions += [partial(shown.replace, own) for own, shown, _ in loaded]
+        load.load(params, Checkpoint(entries, progress), extra_actions=actions)
+
+    def load_int4(self, params: Params, saved: Mapping[str, Tensor]) -> None:
+        """Load tinygrad's own state dict of an optimizer that no longer takes int4."""
+        progress = matching.progress_in(params, saved["progress"].numpy().tobytes())
+        load.load(params, Checkpoint(arenas.entries_saved_in_int4(params, saved), progress))
 
     def _array(self, tensor: Tensor) -> Any:
         return internals.array_of(self._queue, internals.handle_of(tensor), tensor.nbytes(), UINT8)

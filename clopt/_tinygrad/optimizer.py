@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, ClassVar
 
-from tinygrad import Device, Tensor
+from tinygrad import Device, Tensor, nn
 from tinygrad.nn import optim
 
 from clopt._checkpoint import file
@@ -253,6 +253,14 @@ class TinygradOptimizer(optim.Optimizer):
         return self._current().state_dict(portable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """As the core's. It also takes tinygrad's own dict, to convert int4 state to int8."""
+        if isinstance(state_dict, Mapping) and "progress" in state_dict:
+            params = self._current()._params
+            with guard:
+                self._backend.load_int4(params, state_dict)
+            rate = {key: state_dict[key] for key in state_dict.keys() & {"lr"}}
+            nn.state.load_state_dict(self, rate, strict=False, verbose=False)
+            return
         try:
             self._current().load_state_dict(state_dict)
         finally:

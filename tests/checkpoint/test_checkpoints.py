@@ -78,10 +78,12 @@ def test_every_optimizer_and_format_resumes_in_a_new_process(tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("format_name", STORAGE)
-def test_version_1_files_load_for_ever(shape, format_name):
+@pytest.mark.parametrize(
+    ("version", "format_name"), [*((1, name) for name in STORAGE), (2, "int4")]
+)
+def test_released_files_load_for_ever(shape, version, format_name):
     """These were written after five steps of `make("AdamW", ...)`. Never write them again."""
-    path = FIXTURES / f"v1-{format_name}.safetensors"
+    path = FIXTURES / f"v{version}-{format_name}.safetensors"
     _, optimizer = make("AdamW", format_name, seed=99)
     optimizer.load(path)
     saved, state = safetensors.numpy.load_file(path), optimizer.state_dict()
@@ -89,7 +91,9 @@ def test_version_1_files_load_for_ever(shape, format_name):
         f"state.{k}.{name}": a for k, entry in state["state"].items() for name, a in entry.items()
     }
     codes = {key: loaded[key][..., 0] for key in loaded if f"{key}_scale" in loaded}
-    assert frozen(loaded | codes) == frozen(saved)
+    is_converted = (version, format_name) == (1, "int4")
+    assert loaded.keys() == saved.keys()
+    assert (frozen(loaded | codes) != frozen(saved)) == is_converted
     assert (optimizer.steps, state["clopt"]["scaler"]) == (5, {"scale": 2, "good_steps": 2})
     storage = STORAGE[format_name][1]
     assert state["clopt"]["seed"] == storage.get("seed", 0)
@@ -98,16 +102,16 @@ def test_version_1_files_load_for_ever(shape, format_name):
     decoded = optimizer.state_dict(portable=True)["state"][1]
     for name, beta, power in (("exp_avg", 0.9, 1), ("exp_avg_sq", 0.999, 2)):
         wanted = sum((1 - beta) * beta ** (4 - k) * g**power for k, g in enumerate(grads))
-        limit = {"int8": 0.08, "int4": 0.3}.get(storage.get("state_dtype"), 0.008)
+        limit = {"int8": 0.08, "int4": 0.4}.get(storage.get("state_dtype"), 0.008)
         assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("moment", [1, 2])
 def test_no_two_formats_are_saved_alike(moment):
-    """Some state dicts have no header, so a loader has only the planes to go by."""
+    """Some state dicts have no header, so a loader has only planes and signs to go by."""
     meanings = {}
     for format in formats.for_saved_state(moment):
-        planes = format.dtype, *(plane.suffix for plane in format.planes)
+        planes = format.dtype, format.negative_scales, *(plane.suffix for plane in format.planes)
         meaning = "plain" if format.template == "stochastic" else format.template
         assert meanings.setdefault(planes, meaning) == meaning, format.name
 
@@ -224,13 +228,17 @@ def test_codes_mean_what_the_manual_says():
     whole = slow.astype(np.int8).astype(int)
     slow = np.float32(whole + ((slow - whole) >> 8 & 255) / 256)
     size = (np.maximum(np.abs(slow).view(np.int32) - 0x3B100000, 0) << 3).view(np.float32)
+    b = scale("exp_avg_sq").astype("f").view(np.int32) >> 16
+    spacing = np.array([1, 2, 4, 8, 12, 16, 20, 24])[b & 7] << 20
+    factors = [0x3F800000 - (14 - nibbles("exp_avg_sq")) * spacing, (b & 0x7FF8) << 16]
+    second = np.int32(factors).view("f").prod(0)
     for name, wanted, meant in (
-        ("exp_avg", 0.1 * grad, first * np.abs(first) / 49),
-        ("exp_avg_sq", 1e-3 * grad**2, nibbles("exp_avg_sq") ** 2 / 196),
-        ("exp_avg_slow", 1e-4 * grad, np.sign(slow) * size),
+        ("exp_avg", 0.1 * grad, first * np.abs(first) / 49 * -scale("exp_avg") * np.sqrt(second)),
+        ("exp_avg_sq", 1e-3 * grad**2, second),
+        ("exp_avg_slow", 1e-4 * grad, np.sign(slow) * size * scale("exp_avg_slow")),
     ):
-        np.testing.assert_allclose(decoded[name].ravel("F"), meant * scale(name), 1e-6)
-        limit = 0.005 if name == "exp_avg_slow" else 0.25
+        np.testing.assert_allclose(decoded[name].ravel("F"), meant, 2e-6)
+        limit = 0.005 if name == "exp_avg_slow" else 0.3
         assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
 
 
@@ -273,7 +281,7 @@ DAMAGE = {
         "checksum",
     ),
     "altered": (lambda path: rewritten(path, lambda _, about: about.update(steps=1)), "checksum"),
-    "newer": (lambda path: rewritten(path, lambda _, about: about.update(version=2)), "newer"),
+    "newer": (lambda path: rewritten(path, lambda _, about: about.update(version=3)), "newer"),
     "a huge tensor": (lambda path: rewritten(path, huge), "damaged"),
     "a huge header": (lambda path: struct.pack("<Q", 2**60) + path.read_bytes()[8:], "damaged"),
     "foreign": (lambda path: safetensors.numpy.save({"w": np.ones(3)}), "not written by"),

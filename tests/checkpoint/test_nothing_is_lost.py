@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import bits, frozen, normal
+from table import REFUSE_INT4
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -124,6 +125,8 @@ def test_a_state_that_has_not_begun_yet_is_not_missed(old_header):
 @pytest.mark.parametrize("state_dtype", ["float16", "int8", "int4"])
 @pytest.mark.parametrize("name", WITH_MOMENTS)
 def test_torch_fails_on_the_cores_codes(name, state_dtype):
+    if state_dtype == "int4" and name in REFUSE_INT4:
+        pytest.skip("it refuses int4")
     options = WITH_MOMENTS[name]
     count = 1 if name == "Muon" else 2
     optimizer = getattr(clopt, name)(normal(SHAPES[:count]), **options, state_dtype=state_dtype)

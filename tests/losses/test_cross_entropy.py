@@ -51,7 +51,9 @@ def test_short_rows(shape, classes):
 
 
 @pytest.mark.parametrize("classes", [9001, 50257, 256000])
-@pytest.mark.parametrize("profile", [CPU, VENDORS["nvidia"], VENDORS["amd"]], ids=["cpu", "nv", "amd"])
+@pytest.mark.parametrize(
+    "profile", [CPU, VENDORS["nvidia"], VENDORS["amd"]], ids=["cpu", "nv", "amd"]
+)
 def test_long_rows(impose, profile, classes):
     impose(profile)
     check(*problem(5, classes))

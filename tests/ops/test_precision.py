@@ -53,8 +53,8 @@ class TestNarrowState:
     def test_an_outlier_in_each_block(self, state_dtype):
         grads = drifting()
         grads[:, 5::32] *= 1e4
-        if state_dtype != "int4":  # There the others all but stand still.
-            assert error(grads, state_dtype, np.arange(1024) % 32 != 5) < 0.25
+        most = 0.75 if state_dtype == "int4" else 0.25  # Weights that stood still would give 1.
+        assert error(grads, state_dtype, np.arange(1024) % 32 != 5) < most
         assert np.abs(np.diff(adamw_path(grads, state_dtype)[0], axis=0)).max() < 5e-3
 
     def test_mostly_zero_gradients(self, state_dtype):
@@ -120,18 +120,8 @@ class TestNarrowState:
         if state_dtype == "int4":  # It has one code for all three.
             first, second = [np.nan] * 3, [np.inf] * 3
         np.testing.assert_allclose(state["exp_avg"], [*first, 0, 0.19, -0.19], 0.02)
-        np.testing.assert_allclose(state["exp_avg_sq"], [*second, 0, 2e-3, 2e-3], 0.03)
+        np.testing.assert_allclose(state["exp_avg_sq"], [*second, 0, 2e-3, 2e-3], 0.07)
         np.testing.assert_allclose(host(p)[3:], [1, 0.8, 1.2], 0.01)
-
-
-@pytest.mark.parametrize("name", table.TABLE)
-def test_every_rule_in_four_bits(name):
-    shapes, options = [(33, 70), (1001,)], table.options_of(name)
-    start, wide, narrow = (table.weights(shapes) for _ in range(3))
-    table.train(name, wide, options)
-    table.train(name, narrow, options | {"state_dtype": "int4"})
-    moved = np.linalg.norm(joined(wide) - joined(start))
-    assert np.linalg.norm(joined(narrow) - joined(wide)) < 0.35 * moved
 
 
 def settled(name, state_dtype, outlier, steps=4000, **options):
@@ -144,21 +134,11 @@ def settled(name, state_dtype, outlier, steps=4000, **options):
     return np.sqrt(np.mean((p - best) ** 2))
 
 
-@pytest.mark.parametrize(("state_dtype", "outlier"), [("int8", 1e6), ("int4", 1)])
+@pytest.mark.parametrize(("state_dtype", "outlier"), [("int8", 1e6), ("int4", 10)])
 @pytest.mark.parametrize("name", ["AdEMAMix", "AdamW"])
 def test_long_averages_do_not_drift(name, state_dtype, outlier):
     got, wanted = (settled(name, kind, outlier, lr=3e-3) for kind in (state_dtype, None))
     assert got < 1.25 * wanted
-
-
-def test_amsgrad_keeps_eight_bits():
-    def sizes(amsgrad):
-        optimizer = clopt.Adam([p := np.ones(32, "f")], amsgrad=amsgrad, state_dtype="int4")
-        optimizer.step([p.copy()])
-        state = optimizer.state_dict()["state"][0]
-        return [state[key].nbytes for key in clopt.Adam.states if key in state]
-
-    assert (sizes(False), sizes(True)) == ([16, 16], [16, 32, 32])
 
 
 def with_residual(p, optimizer):

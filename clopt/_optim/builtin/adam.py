@@ -13,7 +13,7 @@ _ADAM = {
     "eps": Hyper(1e-8),
     "weight_decay": Hyper(0),
 }
-_MOMENTS = {"exp_avg": State(moment=1), "exp_avg_sq": State(moment=2)}
+_MOMENTS = {"exp_avg": State(moment=1, int4="exp_avg_sq"), "exp_avg_sq": State(moment=2, int4=True)}
 
 
 class Adam(Optimizer):
@@ -37,7 +37,7 @@ class Adam(Optimizer):
     }
     # The maximum keeps the peaks of the rounding noise, which in 4 bits would halve the steps.
     states = _MOMENTS | {
-        "exp_avg_sq": State(moment=2, wide_if="amsgrad", least_bits=8),
+        "exp_avg_sq": State(moment=2, wide_if="amsgrad", least_bits=8, int4=True),
         "max_exp_avg_sq": State(moment=2, least_bits=8),
     }
 
@@ -78,7 +78,8 @@ class ADOPT(Optimizer):
         "decoupled_weight_decay": Hyper(False),
         "caution": Hyper(False),
     }
-    states = _MOMENTS
+    # It divides each gradient before it averages them.
+    states = _MOMENTS | {"exp_avg": State(moment=1, int4=True)}
 
 
 class Adamax(Optimizer):

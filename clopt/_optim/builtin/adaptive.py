@@ -33,9 +33,9 @@ class RMSprop(Optimizer):
         "initial_square_avg": Hyper(0),
     }
     states = {
-        "square_avg": State(initial="initial_square_avg", moment=2, wide_if="centered"),
+        "square_avg": State(initial="initial_square_avg", moment=2, wide_if="centered", int4=True),
         "grad_avg": State(),
-        "momentum_buffer": State(moment=1),
+        "momentum_buffer": State(moment=1, int4=True),
     }
 
 
@@ -101,4 +101,8 @@ class Adafactor(Optimizer):
         "d": Hyper(1.0, "[1, inf]"),
         "weight_decay": Hyper(0),
     }
-    states = {"row_var": State("row"), "col_var": State("column"), "variance": State(moment=2)}
+    states = {
+        "row_var": State("row"),
+        "col_var": State("column"),
+        "variance": State(moment=2),
+    }

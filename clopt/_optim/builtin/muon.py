@@ -45,6 +45,6 @@ class Muon(Optimizer):
     }
     states = {
         "momentum_buffer": State(moment=1),
-        "exp_avg": State(moment=1),
-        "exp_avg_sq": State(moment=2),
+        "exp_avg": State(moment=1, int4="exp_avg_sq"),
+        "exp_avg_sq": State(moment=2, int4=True),
     }

@@ -28,7 +28,7 @@ class ScheduleFreeAdamW(Optimizer):
     }
     states = {
         "z": State(initial="p"),
-        "exp_avg_sq": State(moment=2),
+        "exp_avg_sq": State(moment=2, int4=True),
         "lr_max": State("tensor"),
         "relative_weight_sum": State("tensor"),
     }

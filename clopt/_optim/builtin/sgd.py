@@ -28,7 +28,7 @@ class SGD(Optimizer):
         "decoupled_weight_decay": Hyper(False),
         "lr_in_momentum": Hyper(False),
     }
-    states = {"momentum_buffer": State(moment=1)}
+    states = {"momentum_buffer": State(moment=1, int4=True)}
 
     @staticmethod
     def check(options: Mapping[str, Any]) -> None:
@@ -78,4 +78,4 @@ class LARS(Optimizer):
         "weight_decay": Hyper(0),
         "trust_ratio": Hyper(True),
     }
-    states = {"momentum_buffer": State(moment=1)}
+    states = {"momentum_buffer": State(moment=1, int4=True)}
