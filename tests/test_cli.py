@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support import can_offload, python
+from support import python
 
 import clopt
 from clopt import _known_answers as known_answers
@@ -67,8 +67,14 @@ def test_bench(capsys, tmp_path):
     assert main([*small, "--suite", "adapters", "--only", "torch adamw"]) == 0
     out = capsys.readouterr().out
     assert "int8 state" in out
-    assert ("clopt.torch AdamW, offloaded" in out) == can_offload()
     assert main([*small, "--only", "nonesuch"]) == 1
+
+
+def test_bench_of_offload(capsys):
+    assert main(["bench", "--suite", "offload", "--shrink", "200", "--rounds", "1", "--json"]) == 0
+    rows = {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
+    assert rows["offloaded AdamW, int4"]["ms"] > 0
+    assert rows["offloaded Llama"]["peers_ms"].keys() >= {"state on the card", "no optimizer"}
 
 
 def test_bench_of_training(capsys):

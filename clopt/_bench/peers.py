@@ -70,11 +70,8 @@ def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[
         module_of(device).empty_cache()
     if workload.through == "graph" and device.type != "cuda":
         return {}
-    if workload.through == "offload":
-        try:
-            cpu_queue()
-        except DeviceError:
-            return {}
+    if workload.through == "offload" and device.type == "cpu" and not _cpu_queue():
+        return {}
     compiles &= workload.compiled
     if isinstance(workload, Step):
         runs = _steps(device, workload, compiles)
@@ -83,14 +80,26 @@ def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[
     found = {name: Trial(run, wait) for name, run in runs}
     if isinstance(workload, Step) and workload.through:
         found["clopt"] = _adapted(device, workload, wait)
+        if workload.through == "offload" and device.type != "cpu" and (queue := _cpu_queue()):
+            found["clopt through copies"] = _adapted(device, workload, wait, queue)
     return found
 
 
-def _adapted(device: torch.device, step: Step, wait: Run) -> Trial:
+def _cpu_queue() -> cl.CommandQueue | None:
+    try:
+        return cpu_queue()
+    except DeviceError:
+        return None
+
+
+def _adapted(
+    device: torch.device, step: Step, wait: Run, queue: cl.CommandQueue | None = None
+) -> Trial:
     params = _params(device, step)
     kind = getattr(importlib.import_module("clopt.torch"), step.optimizer)
     in_graph = step.through == "graph"
-    optimizer = kind(params, offload=step.through == "offload", capturable=in_graph, **step.options)
+    own = {"offload": step.through == "offload", "capturable": in_graph, "queue": queue}
+    optimizer = kind(params, **own, **step.options)
     nbytes = traffic(step, optimizer.state_nbytes)
     optimizer.state_dict()  # As in any run that saves, steps then look for edits of the state.
     if in_graph:

@@ -26,6 +26,15 @@ def contenders(device: torch.device, workload: Iteration) -> Builders:
     limit = None if workload.releases else 1.0
     ours = partial(clopt.torch.AdamW, max_grad_norm=limit, **workload.options)
     found = {"clopt": partial(build, ours, clopt.torch.linear_cross_entropy)}
+    if workload.options.get("offload"):
+        kinds: dict[str, Any] = {
+            "state on the card": partial(ours, offload=False),
+            "no optimizer": _NoOptimizer,
+        }
+        if device.type == "cuda" and find_spec("torchao"):
+            kinds["torchao"] = _torchao
+        head = clopt.torch.linear_cross_entropy
+        return found | {name: partial(build, kind, head) for name, kind in kinds.items()}
     peer, fused = "torch fused", partial(torch.optim.AdamW, fused=True)
     if workload.releases:  # what a user of torch starts from
         wide = replace(workload, dtype="float32")
@@ -43,6 +52,23 @@ def contenders(device: torch.device, workload: Iteration) -> Builders:
     for name, loss in () if workload.compiled else fused_peers(device).items():
         found[f"{peer} with {name}"] = partial(build, theirs, loss)
     return found
+
+
+class _NoOptimizer:
+    """It frees each gradient as it arrives. That is the ceiling for gradient release."""
+
+    def __init__(self, params: list[Tensor], lr: float) -> None:
+        for param in params:
+            param.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+
+    def step(self) -> None:
+        pass
+
+
+def _torchao(params: list[Tensor], lr: float) -> Any:
+    from torchao.optim import CPUOffloadOptimizer
+
+    return CPUOffloadOptimizer(params, torch.optim.AdamW, offload_gradients=True, lr=lr, fused=True)
 
 
 def _iteration(device: torch.device, iteration: Iteration, kind: Any, head: LinearLoss) -> Run:

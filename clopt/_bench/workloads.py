@@ -100,6 +100,7 @@ Workload = Step | Loss | Head | Iteration
 GPT2 = Model("gpt2", 50304, 768, 12, 8)
 LLAMA = Model("llama", 128256, 2048, 16, 2)  # 1.24B parameters
 LEAN_LLAMA = LLAMA._replace(batch=1, recomputes=True)
+LONG_LLAMA = LEAN_LLAMA._replace(batch=4, length=2048)
 QWEN = Model("qwen2", 151936, 896, 24, 16, expansion=4864 / 896, heads_per_key=7)  # 0.5B
 
 # The width and the classes of SmolLM2-135M, Qwen2.5-0.5B, Gemma 2 2B and Llama 3 8B.
@@ -110,6 +111,7 @@ SEVEN_BYTES = {"master_bits": 24, "state_dtype": "int8"}
 SIX_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int8"}
 FIVE_BYTES = SIX_BYTES | {"state_dtype": "int4"}
 THREE_BYTES = FIVE_BYTES | {"gradient_release": True}
+TWO_BYTES = SEVEN_BYTES | {"gradient_release": True, "offload": True}  # on the card
 ALL_BFLOAT16 = {"master_bits": 16, "state_dtype": "bfloat16"}
 
 # Bytes of each float32 element that a rule's earlier passes read.
@@ -135,6 +137,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     main_layer = OUTPUT_LAYERS[0 if cpu else 1]
     image = (max(512 // by, 1),) * 2
     clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
+    offloaded: Any = {"through": "offload"}
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
     matrices = tuple(shape for shape in model[2:] if len(shape) == 2)
     return {
@@ -191,8 +194,15 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
                 "bfloat16",
                 through="torch",
             ),
-            Step("clopt.torch AdamW, offloaded", model, through="offload"),
             Step("clopt.tinygrad AdamW", model, through="tinygrad"),
+        ],
+        "offload": [
+            Step("offloaded AdamW", model, through="offload"),
+            Step(
+                "offloaded AdamW in 7 bytes", model, "AdamW", SEVEN_BYTES, "bfloat16", **offloaded
+            ),
+            Step("offloaded AdamW, int4", model, options={"state_dtype": "int4"}, **offloaded),
+            Iteration("offloaded Llama", LONG_LLAMA.shrunk(by), TWO_BYTES, "bfloat16"),
         ],
         "formats": [
             narrow("float32, bfloat16 state", {"state_dtype": "bfloat16"}, "float32"),

@@ -1,6 +1,6 @@
 """The one loader, for files and for all state dicts. It checks everything, and then commits."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,13 +33,13 @@ def load(
     saved: Checkpoint,
     options: Sequence[Saved] = (),
     extra_actions: Iterable[Action] = (),
-    reallocate: Container[int] = (),
+    reallocate: Callable[[], Iterable[int]] = tuple,
 ) -> None:
     """Replace the optimizer's state by the saved one, or raise CheckpointError and change nothing.
 
     `options` are each group's current ones, and are needed if the checkpoint has groups.
-    `extra_actions` become part of the same change. Weights whose index is in `reallocate` get
-    new memory for their state, because someone may still hold tensors that view the old.
+    `extra_actions` become part of the same change. `reallocate` is called once all is checked.
+    It names the weights whose state needs new memory, because someone still views the old.
     """
     params.require_own_weights()
     groups = list(params.groups)
@@ -53,7 +53,6 @@ def load(
     for index, entry in saved.entries.items():
         structure = groups[params.all[index].group].structure
         param = params.revised(params.all[index], params.all[index].weight, structure)
-        param = replace(param, arrays={}) if index in reallocate else param
         weight = None if param.frozen else saved.weights.get(index)
         revised[index], entries[index] = _accept(params, param, structure, entry, weight)
         if entries[index]:
@@ -69,6 +68,7 @@ def load(
             partial(params.progress.restore, {**progress, "steps": steps}),
             params.forget_failure,
         ]
+    revised |= {index: replace(revised[index], arrays={}) for index in reallocate()}
     params.replace(revised, entries, [*actions, *extra_actions])
 
 

@@ -53,7 +53,7 @@ def _run_on_card(where: Any) -> Iterator[bool]:
         return
     _show({"through torch": str(where)} | self_check.report(card))
     stream = TorchStream(card, where)
-    yield _run("self-check", partial(self_check.first_fault, stream, where))
+    yield _run("self-check", partial(self_check.first_fault, stream, where, self_check.FAMILIES))
     yield from _run_families(stream)
 
 

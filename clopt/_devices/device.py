@@ -31,8 +31,51 @@ class Launch(NamedTuple):
     commands: Sequence[Command]
 
 
+class Window(NamedTuple):
+    """The part of a buffer that one launch uses."""
+
+    buffer: Buffer
+    start: int
+    nbytes: int
+    is_written: bool
+
+
+class Lanes(ABC):
+    """Side streams, for launches whose buffers are in host memory. See `cards/lanes.py`."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """How large the windows of one launch should be, in all."""
+
+    @abstractmethod
+    def is_remote(self, buffer: Buffer) -> bool:
+        """Whether the buffer is in host memory."""
+
+    @abstractmethod
+    def launch(
+        self,
+        program: Program,
+        name: str,
+        sizes: tuple[int, int],
+        windows: Sequence[Window],
+        empty: Callable[[int], Buffer],
+    ) -> tuple[Launch, list[Buffer]] | None:
+        """As `Device.launch`, on the next lane. It also returns a buffer for each window's copy."""
+
+    @abstractmethod
+    def fork(self) -> None:
+        """Make the lanes wait for all that is enqueued on the device."""
+
+    @abstractmethod
+    def join(self) -> None:
+        """Make the device's later work wait for the lanes."""
+
+
 class Device(ABC):
     """Work runs in the order in which it is enqueued."""
+
+    lanes: Lanes | None = None  # for an optimizer whose state is offloaded
 
     def __init__(self, name: str, profile: Profile, context: object) -> None:
         """Devices with the same `context` reach the same memory."""

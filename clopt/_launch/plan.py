@@ -2,14 +2,15 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from clopt._devices.device import Buffer, Command, Device
-from clopt._devices.profile import Profile
+from clopt._devices.device import Buffer, Command, Device, Launch, Program
+from clopt._devices.profile import Profile, power_of_two_within
 from clopt._dtypes import DType
 from clopt._errors import DeviceError
 from clopt._launch import planner
@@ -73,6 +74,7 @@ class Plan:
         self._values: dict[str, object] = {}
         self._address_buffer: Buffer | None = None
         self._addresses: object = None  # that it holds
+        self._joins = True
 
     def scratch(self, sizes: Sequence[int], alignment: int = arena.ALIGNMENT) -> list[View]:
         """Memory that lives as long as the plan."""
@@ -101,27 +103,73 @@ class Plan:
             return
         program, slots = device.compile(source, *flags), kernel.slots(profile)
         max_pieces = max(1, profile.max_buffer // _LONGEST_PIECE)
-        for table in planner.tables(kernel, slots, jobs, piece, max_pieces):
-            launch = device.launch(program, kernel.name, table.groups, kernel.shape.group)
-            if launch is None:
-                raise _TooLargeError(kernel)
-            buffers: list[Any] = []
-            for used, available in zip(table.buffers, slots, strict=True):
-                buffers += [*used] + [None] * (available - len(used))
-            for index, buffer in enumerate(buffers):
-                if isinstance(buffer, int):
-                    self._slots.append((launch.set_argument, index, buffer))
-                else:
-                    launch.set_argument(index, buffer)
-            for index, argument in enumerate(kernel.arguments, len(buffers)):
-                number = kernel.arithmetic.type if argument.ctype == "scalar" else np.int64
-                use = _Use(launch.set_argument, index, None if argument.buffer else number)
-                self._arguments[argument.name].append(use)
-            words = table.words()
-            self._kept += [buffers, on_device := device.constant(words)]
-            launch.set_argument(len(buffers) + len(kernel.arguments), on_device)
-            self.nbytes += words.nbytes
-            self.commands += launch.commands
+        remote, lanes = self._remote(kernel, jobs), device.lanes
+        if lanes and remote:
+            unit_bytes = sum(kernel.operands[k].itemsize / kernel.operands[k].per for k in remote)
+            fitting = power_of_two_within(int(lanes.nbytes / unit_bytes))
+            piece = min(piece, max(fitting, kernel.chunk))
+            self.commands.append(lanes.fork)
+        for table in planner.tables(kernel, slots, jobs, piece, max_pieces, remote):
+            self._add_launch(kernel, program, slots, table)
+        if remote and self._joins:
+            self.join()
+
+    def _remote(self, kernel: Kernel, jobs: list[Job]) -> list[int]:
+        """The places of the operands that are walked in host memory, and so go through lanes."""
+        if not (lanes := self.device.lanes):
+            return []
+        return [
+            k
+            for k, o in enumerate(kernel.operands)
+            if o.itemsize and all(lanes.is_remote(job.views[o.name].memory[0]) for job in jobs)
+        ]
+
+    def _add_launch(
+        self, kernel: Kernel, program: Program, slots: Sequence[int], table: planner.Table
+    ) -> None:
+        launch, copies = self._launch(kernel, program, table)
+        buffers: list[Any] = []
+        for k, (used, available) in enumerate(zip(table.buffers, slots, strict=True)):
+            buffers += [copies.get(k, each) for each in used] + [None] * (available - len(used))
+        for index, buffer in enumerate(buffers):
+            if isinstance(buffer, int):
+                self._slots.append((launch.set_argument, index, buffer))
+            else:
+                launch.set_argument(index, buffer)
+        for index, argument in enumerate(kernel.arguments, len(buffers)):
+            number = kernel.arithmetic.type if argument.ctype == "scalar" else np.int64
+            use = _Use(launch.set_argument, index, None if argument.buffer else number)
+            self._arguments[argument.name].append(use)
+        words = table.words()
+        self._kept += [buffers, table.windows, on_device := self.device.constant(words)]
+        launch.set_argument(len(buffers) + len(kernel.arguments), on_device)
+        self.nbytes += words.nbytes
+        self.commands += launch.commands
+
+    def _launch(
+        self, kernel: Kernel, program: Program, table: planner.Table
+    ) -> tuple[Launch, dict[int, Buffer]]:
+        """The launch, and by an operand's place, the buffer that takes its window's copy."""
+        device, sizes = self.device, (table.groups, kernel.shape.group)
+        if device.lanes and table.windows:
+            windows = list(table.windows.values())
+            if made := device.lanes.launch(program, kernel.name, sizes, windows, device.empty):
+                return made[0], dict(zip(table.windows, made[1], strict=True))
+        elif launch := device.launch(program, kernel.name, *sizes):
+            return launch, {}
+        raise _TooLargeError(kernel)
+
+    @contextmanager
+    def unjoined(self) -> Iterator[None]:
+        """Launches that are added inside may still be running on lanes until the next `join`."""
+        self._joins = False
+        yield
+        self._joins = True
+
+    def join(self) -> None:
+        """Make what is added next wait for the launches on lanes."""
+        if self.device.lanes:
+            self.commands.append(self.device.lanes.join)
 
     def bind(self, bindings: Bindings, arguments: Mapping[str, Any]) -> None:
         """Set the kernel arguments that have changed since the last run."""

@@ -13,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from clopt._devices.device import Window
 from clopt._launch.kernel import SLOT_BITS, Kernel
+from clopt._tensors.arena import STATE_ALIGNMENT
 from clopt._tensors.view import Memory, View
 
 _FIRST_LAUNCH = 2**24  # elements that keep a fast GPU busy while the host enqueues the next launch
@@ -30,8 +32,10 @@ class Job(NamedTuple):
 class Table:
     """The pieces of one launch."""
 
-    def __init__(self, kernel: Kernel, slots: Sequence[int]) -> None:
-        self._kernel, self._slots = kernel, slots
+    def __init__(self, kernel: Kernel, slots: Sequence[int], remote: Sequence[int] = ()) -> None:
+        """Each `remote` operand gets one window, and its offsets count from that window's start."""
+        self._kernel, self._slots, self._remote = kernel, slots, remote
+        self.windows: dict[int, Window] = {}  # by the operand's place
         self.buffers: list[dict[Memory, int]] = [{} for _ in slots]  # each operand's, with slots
         self.groups = self.units = 0
         self.piece_groups: list[int] = []
@@ -44,8 +48,29 @@ class Table:
             for (buffer, _), taken, slots in zip(memory, self.buffers, self._slots, strict=True)
         )
 
-    def add(self, job: Job, start: int, units: int, memory: Sequence[tuple[Memory, int]]) -> None:
+    def adjoins(self, memory: Sequence[tuple[Memory, int]]) -> bool:
+        """Whether only padding lies between each window and this piece.
+
+        Another tensor's state must stay out of a window, since another lane may be updating it.
+        """
+        for k, window in self.windows.items():
+            operand, (buffer, offset) = self._kernel.operands[k], memory[k]
+            alignment = STATE_ALIGNMENT * operand.itemsize if operand.per == 1 else 1
+            if (
+                buffer != window.buffer
+                or not 0 <= offset - window.start - window.nbytes < alignment
+            ):
+                return False
+        return True
+
+    def add(self, job: Job, start: int, units: int, memory: list[tuple[Memory, int]]) -> None:
         kernel = self._kernel
+        for k in self._remote:
+            operand, (buffer, offset) = kernel.operands[k], memory[k]
+            first = self.windows[k].start if k in self.windows else offset
+            end = offset + -(-units // operand.per) * operand.itemsize
+            self.windows[k] = Window(buffer, first, end - first, operand.writes)
+            memory[k] = buffer, offset - first
         piece = [self.groups, start, units, *map(job.fields.__getitem__, kernel.fields)]
         for (buffer, offset), taken, slots in zip(memory, self.buffers, self._slots, strict=True):
             slot = taken.setdefault(buffer, len(taken)) if slots else buffer
@@ -72,11 +97,16 @@ class Table:
 
 
 def tables(
-    kernel: Kernel, slots: Sequence[int], jobs: list[Job], piece: int, max_pieces: int
+    kernel: Kernel,
+    slots: Sequence[int],
+    jobs: list[Job],
+    piece: int,
+    max_pieces: int,
+    remote: Sequence[int] = (),
 ) -> Iterator[Table]:
     """Cover each unit of each job once, with at most `piece` units and `max_pieces` a launch."""
-    table = Table(kernel, slots)
-    jobs, opening = _largest_first(jobs) if max(slots) > 1 else (jobs, math.inf)
+    table = Table(kernel, slots, remote)
+    jobs, opening = _largest_first(jobs) if max(slots) > 1 and not remote else (jobs, math.inf)
     for job in jobs:
         for start in range(0, job.units, piece):
             units = min(piece, job.units - start)
@@ -85,9 +115,10 @@ def tables(
                 for o in kernel.operands
             ]
             full = table.units + units > piece or table.units >= opening
-            if full or len(table.piece_groups) == max_pieces or not table.has_slots_for(memory):
+            fits = table.has_slots_for(memory) and table.adjoins(memory)
+            if full or len(table.piece_groups) == max_pieces or not fits:
                 yield table
-                table, opening = Table(kernel, slots), math.inf
+                table, opening = Table(kernel, slots, remote), math.inf
             table.add(job, start, units, memory)
     if table.units:
         yield table

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -77,7 +78,10 @@ class Updates:
         verdict: View | None = None,
         rule_of: Callable[[Param], TensorRule] | None = None,
     ) -> None:
-        """Add the update of each weight in `grads`. `rule_of` gives rules for a change of mode."""
+        """Add the update of each weight in `grads`. `rule_of` gives rules for a change of mode.
+
+        The last launches may be left running on lanes, so the caller joins the plan.
+        """
         alike: dict[_Kind, list[Job]] = defaultdict(list)
         settings, across = self.settings(), None if rule_of else self.across
         shared = self.across.views if self.across else {}
@@ -106,8 +110,11 @@ class Updates:
                 across.add_opening(plan, verdict)
             for rule, lowered, jobs, own in work:
                 for passes, sums in lowered.phases[number:][:1]:
+                    # Nothing here reads what a rule's last pass writes.
+                    ends = number == len(lowered.phases) - 1 and not (own or across)
                     for each in passes:
-                        each.add(plan, jobs)
+                        with plan.unjoined() if ends and each is passes[-1] else nullcontext():
+                            each.add(plan, jobs)
                     summing += [(sums, jobs)] if sums else []
                 if own and number == len(lowered.phases) - 1:
                     self._add_batches(plan, rule, lowered, [job for job in jobs if job.units], own)

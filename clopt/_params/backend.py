@@ -4,6 +4,7 @@ The classes here are the right ones for plain arrays. An adapter overrides what 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 from clopt._change import Action
@@ -40,6 +41,10 @@ class Backend:
     def allocate(self, like: StateArray, nbytes: int) -> Buffer:
         """A buffer of zeros, for arrays of state that are like this one."""
         return self.device.zeros(nbytes)
+
+    def allocating(self, nbytes: int) -> AbstractContextManager[None]:
+        """Surrounds the calls of `allocate` for one change, which needs so many bytes in all."""
+        return nullcontext()
 
     def lend(self) -> None:
         """Called before the device uses the state and the weights."""

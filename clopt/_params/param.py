@@ -75,6 +75,12 @@ class Param:
     def nbytes(self) -> int:
         return sum(array.nbytes for array, _ in self.arrays.values() if array.dtype != COUNTER)
 
+    @property
+    def lacking_bytes(self) -> int:
+        """What `allocate` would add."""
+        held = {(key, array) for key, (array, _) in self.arrays.items()}
+        return sum(array.nbytes for key, array in self.wanted() if (key, array) not in held)
+
     def wanted(self) -> Iterator[tuple[str, StateArray]]:
         layout = self.weight.layout
         yield "counter", StateArray(COUNTER, (), ())
@@ -105,7 +111,8 @@ def allocate(
             [array.nbytes for _, array in requests],
             partial(zeros, requests[0][1]),
             profile.max_buffer,
-            alignment=dtype.itemsize * (16 if per <= 1 and dtype != COUNTER else 1),
+            alignment=dtype.itemsize
+            * (arena.STATE_ALIGNMENT if per <= 1 and dtype != COUNTER else 1),
             span=per and profile.piece // per * dtype.itemsize,
         )
         for (param, array), view in zip(requests, views, strict=True):

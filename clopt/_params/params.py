@@ -1,6 +1,6 @@
 """An optimizer's weights, groups and state, and the changes that they can go through."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -100,7 +100,7 @@ class Params:
         weights = [param.weight for param in added]
         refuse_overlap(weights, (), TIED_WEIGHTS)
         self.occupied.refuse(weights, TIED_WEIGHTS)
-        allocate(added, self.backend.allocate, self.device.profile)
+        self._allocate(added)
 
         def append() -> None:
             self.all[first:], self.groups[first_group:] = added, [new.group for new in groups]
@@ -167,7 +167,7 @@ class Params:
         extra_actions: Iterable[Action],
     ) -> None:
         """Put these params in the place of the old ones, and write `entries` into their state."""
-        allocate(revised.values(), self.backend.allocate, self.device.profile)
+        self._allocate(revised.values())
 
         def swap() -> None:
             for index, param in revised.items():
@@ -177,6 +177,10 @@ class Params:
         writes = [partial(state.write, self.device, revised[k], e) for k, e in entries.items()]
         notice = partial(self.owner.state_changed, list(entries))
         self.commit([*writes, swap, *extra_actions, notice])
+
+    def _allocate(self, params: Collection[Param]) -> None:
+        with self.backend.allocating(sum(param.lacking_bytes for param in params)):
+            allocate(params, self.backend.allocate, self.device.profile)
 
     def _describe(self, label: str, array: object) -> Tensor:
         weight = describe(self.device, label, array, writes=True)

@@ -6,6 +6,7 @@ from clopt._devices.device import Buffer
 from clopt._tensors.view import View
 
 ALIGNMENT = 128  # bytes: a GPU's cache line, and the widest vector that a kernel loads
+STATE_ALIGNMENT = 16  # entries, for state that has one for each element
 
 
 def pack(

@@ -22,7 +22,7 @@ from clopt._tensors.tensor import dotted
 from clopt.torch import _options as options
 from clopt.torch import _saving as saving
 from clopt.torch import _views as views
-from clopt.torch._backends.table import new_backend
+from clopt.torch._backends.table import backends
 from clopt.torch._callers import constructing_zero
 from clopt.torch._grad_scaler import WorksWithGradScaler
 from clopt.torch._header import HEADER
@@ -116,6 +116,8 @@ class TorchOptimizer(WorksWithGradScaler):
                 self._require_capturable()
             grads, _alive = self._gradients(parts, only)
             parts.stepper.step(grads, 1.0 if scale is None else 1 / float(scale))
+            if parts.state_was_read and not parts.backend.device.capturing():
+                parts.backend.settle_state()  # Someone may use its tensors on the host at any time.
         self._warn_of_stale_graphs()
 
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
@@ -128,8 +130,15 @@ class TorchOptimizer(WorksWithGradScaler):
             indices = parts.weights.gradients.of(params).among if parts.state_was_read else ()
             if any(parts.state.is_replaced(parts.entries, index) for index in indices):
                 parts.follow_state()
-            grads, _alive = self._gradients(parts, params)
+            grads, alive = self._gradients(parts, params)
+            parts.backend.start_bucket(alive)
             parts.stepper.step(grads, ends=False)
+
+    def _join_buckets(self) -> None:
+        """For gradient release: make later work wait for the updates that run beside it."""
+        if self._parts:
+            with self._locked():
+                self._parts.backend.join_buckets()
 
     def _gradients(self, parts: Parts, only: Sequence[torch.Tensor] | None) -> tuple[Any, object]:
         parts.follow_options(leave_rates=True)
@@ -172,15 +181,16 @@ class TorchOptimizer(WorksWithGradScaler):
         trained = trained or [index for index, param in enumerate(params) if is_filled(param)]
         require_filled(params, names, trained)
         where = views.local(params[trained[0]]).device if trained else torch.device("cpu")
-        try:
-            backend = new_backend(where, self._settings["queue"], self._settings["offload"])
-            scaler = self._parts and self._settings["scaler"]
-            with scaler._handed_over(backend.device) if scaler else nullcontext():
-                (parts := Parts(self, backend, trained)).follow_state(inherits=True)
-            return parts
-        except UnavailableError as reason:
-            label = label_of(names, trained[0])
-            raise ValueError(f"{label} cannot be stepped in place on {where}: {reason}") from None
+        for opener in backends(where, self._settings["queue"], self._settings["offload"]):
+            try:
+                backend, scaler = opener(), self._parts and self._settings["scaler"]
+                with scaler._handed_over(backend.device) if scaler else nullcontext():
+                    (parts := Parts(self, backend, trained)).follow_state(inherits=True)
+                return parts
+            except UnavailableError as error:
+                reason = str(error)
+        label = label_of(names, trained[0])
+        raise ValueError(f"{label} cannot be stepped in place on {where}: {reason}")
 
     def _any_parts(self) -> Parts:
         """The parts as they are. Saving must not fail on what has been done to the weights."""
@@ -224,6 +234,7 @@ class TorchOptimizer(WorksWithGradScaler):
         """As torch's. Raises `clopt.Error` if it is used to skip a step that release has begun."""
         super().zero_grad(set_to_none)
         if self._release:
+            self._join_buckets()  # A backward pass that failed has not.
             self._release.refuse_skipping()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:

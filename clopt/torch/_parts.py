@@ -46,7 +46,7 @@ class Parts(Owner):
         self.stepper = Stepper(declaration, backend, weakref.proxy(self), new, settings)
         accept()
         self.params = self.stepper.params
-        self.state = VisibleState(self.params, self.weights.tensors, backend.arenas)
+        self.state = VisibleState(self.params, self.weights.tensors, backend)
         self.header = VisibleHeader(self.params, self.captured)
         self.stepper.arrays_are_fixed = True
         self.stepper.set_releases(settings["gradient_release"])
@@ -133,6 +133,7 @@ class Parts(Owner):
         New parts pass `inherits`, to load the header too, which the old parts have left.
         """
         groups = self._optimizer.param_groups
+        self.backend.join_buckets()
         self.header.follow_shared_state(groups)
         may_differ = inherits or self.state_was_read
         if replaced := self.state.replaced(self.entries) if may_differ else {}:
@@ -157,8 +158,11 @@ class Parts(Owner):
     def load(
         self, saved: Checkpoint, options: Sequence[Any] = (), extra_actions: Iterable[Action] = ()
     ) -> None:
-        # Someone may hold the old tensors. A graph, though, is meant to step the new values.
-        reallocate = self.state.shown - self.captured
+        def reallocate() -> set[int]:
+            # A graph is meant to step the new values, so its state stays where it is.
+            loading = {k: entry for k, entry in saved.entries.items() if k not in self.captured}
+            return self.state.viewed_elsewhere(self.entries, loading)
+
         load.load(self.params, saved, options, [*extra_actions, self._show_header], reallocate)
         if self.captured:
             self.state.update_counts()
@@ -169,6 +173,7 @@ class Parts(Owner):
         self.header.follow_shared_state(groups)
         if (self.header.is_behind or self.captured) and not self.backend.device.capturing():
             with torch.no_grad(), guard:
+                self.backend.settle_state()
                 if unshown := self.captured - self.state.shown:
                     replaced = self.state.replaced(self.entries)
                     self.state.show(self.entries, sorted(unshown - replaced.keys()))

@@ -13,11 +13,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
 
 from clopt._checkpoint import load
 from clopt._checkpoint.save import step_dtype
-from clopt._devices.device import Buffer
 from clopt._optim.clipping import StepResult
 from clopt._params import state as core_state
 from clopt._params.param import LAYOUT, RESIDUAL, Param, StateArray
@@ -26,6 +26,7 @@ from clopt._tensors.layout import dense_strides
 from clopt._tensors.view import View
 from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
+from clopt.torch._backends.base import TorchBackend
 
 State = MutableMapping[torch.Tensor, Any]
 
@@ -60,6 +61,11 @@ class _Shown(NamedTuple):
     facts: object  # as it was shown
 
 
+def _storages(entry: Mapping[str, _Shown]) -> list[StorageWeakRef]:
+    tensors = (views.local(each.tensor) for each in entry.values() if each.source)
+    return [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+
+
 class _Snapshot:
     """Tells quickly whether `state` holds the same objects, and `tensors` have the same facts."""
 
@@ -77,9 +83,12 @@ class _Snapshot:
 
 class VisibleState:
     def __init__(
-        self, params: Params, weights: Sequence[torch.Tensor], arenas: dict[Buffer, torch.Tensor]
+        self, params: Params, weights: Sequence[torch.Tensor], backend: TorchBackend
     ) -> None:
-        self._params, self._weights, self._arenas = params, weights, arenas
+        self._params, self._weights, self._backend = params, weights, backend
+        self._arenas = backend.arenas
+        # By index, the storages of tensors that were shown earlier, over the same memory.
+        self._earlier: dict[int, list[StorageWeakRef]] = {}
         self._own_keys = {"step", RESIDUAL, LAYOUT, *load.keys_of(params.declaration)}
         self._shown: dict[int, dict[str, _Shown]] = {}
         self._snapshot: _Snapshot | None = None  # from when nothing was found replaced
@@ -119,6 +128,29 @@ class VisibleState:
         return entry.keys() & self._own_keys != shown.keys() or not all(
             entry[key] is tensor and views.facts(views.local(tensor)) == facts
             for key, (_, tensor, facts) in shown.items()
+        )
+
+    def viewed_elsewhere(self, state: State, loading: Mapping[int, Mapping[str, Any]]) -> set[int]:
+        """Among the weights that are about to be loaded, those whose state someone still views.
+
+        They need new memory. All others are loaded in place, so that memory does not double.
+        """
+        shown = [k for k in loading if k in self._shown and not self._is_shown(k, loading[k])]
+        untouched = [k for k in shown if not self.is_replaced(state, k)]
+        for index in untouched:
+            self._earlier.setdefault(index, []).extend(_storages(self._shown.pop(index)))
+        self.show(state, untouched)  # With new tensors, so that the old die unless they are held.
+        self._forget_dead_counts()
+        free = {k for k in untouched if all(each.expired() for each in self._earlier[k])}
+        self._earlier = {k: refs for k, refs in self._earlier.items() if k not in free}
+        return set(shown) - free
+
+    def _is_shown(self, index: int, entry: Mapping[str, Any]) -> bool:
+        """Whether the entry has the state's own tensors, as a distributed checkpoint fills them."""
+        arrays = {key: s for key, s in self._shown[index].items() if s.source and key != "step"}
+        return bool(arrays) and all(
+            isinstance(tensor := entry.get(key), torch.Tensor) and views.facts(tensor) == s.facts
+            for key, s in arrays.items()
         )
 
     def show(self, state: State, indices: Sequence[int]) -> None:
@@ -198,9 +230,12 @@ class VisibleState:
 
     def update_counts(self) -> None:
         """Update the counts of the state dicts that are still alive. If there are any, it waits."""
-        self._counts = [(ref, step) for ref, step in self._counts if ref() is not None]
+        self._forget_dead_counts()
         if alive := [(count, step) for ref, step in self._counts if (count := ref()) is not None]:
-            self._params.backend.reclaim()
+            self._backend.settle_state()
             values = torch.stack([step for _, step in alive]).tolist()  # One wait, not one each.
             for (count, _), value in zip(alive, values, strict=True):
                 count.fill_(value)
+
+    def _forget_dead_counts(self) -> None:
+        self._counts = [(ref, step) for ref, step in self._counts if ref() is not None]

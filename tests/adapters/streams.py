@@ -60,7 +60,7 @@ class Driver:
         self.programs, self.kernels, self.handles = programs, [None], itertools.count(100)
         self.current, self.recorded, self.may_wait = 7, None, True
         self.contexts, self.side, self.events, self.log = 0, None, {}, []
-        self.failing, self.pinned = set(), []
+        self.failing, self.pinned, self.lanes = set(), {}, set()
         self.users = {}  # by a block's address, the streams that it is kept for
 
     def table(self):
@@ -78,7 +78,7 @@ class Driver:
         return 0
 
     def enqueue(self, stream, work):
-        assert stream in (self.current, self.side)
+        assert stream in (self.current, self.side, *self.lanes)
         work() if self.recorded is None or stream == self.side else self.recorded.append(work)
 
     def push_context(self):
@@ -90,8 +90,11 @@ class Driver:
         return 0
 
     def allocate_pinned(self, result, size, flags):
-        self.pinned.append(np.empty(size, np.uint8))
-        result[0] = self.pinned[-1].ctypes.data
+        result[0] = (memory := np.full(size, 0xCD, np.uint8)).ctypes.data
+        self.pinned[result[0]] = memory
+
+    def free_pinned(self, address):
+        del self.pinned[address]
 
     def exchange_capture_mode(self, mode):
         pass
@@ -119,7 +122,7 @@ class Driver:
         self.events.pop(event, None)
 
     def record_event(self, event, stream):
-        assert stream == self.current and self.recorded is None
+        assert stream in (self.current, *self.lanes) and (self.recorded is None or self.lanes)
         self.events[event] = stream
 
     def query_event(self, event):
@@ -133,7 +136,7 @@ class Driver:
         self.enqueue(stream, partial(ctypes.memset, target, byte, size))
 
     def upload(self, target, source, size, stream):
-        assert stream == self.side or self.recorded is None
+        assert stream in (self.side, *self.lanes) or self.recorded is None
         self.enqueue(stream, partial(ctypes.memmove, target, source, size))
 
     download = upload
@@ -209,6 +212,13 @@ class OnTheCpu:
                     driver.log.append(("the host", "follows", "torch's event"))
 
                 return SimpleNamespace(query=lambda: False, synchronize=synchronize)
+
+            def urgent_stream(self, where):
+                driver.lanes.add(handle := next(driver.handles))
+                return handle
+
+            def synchronize(self, where):
+                pass
 
             def is_capturing(self):
                 return driver.recorded is not None

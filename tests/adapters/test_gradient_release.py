@@ -529,7 +529,6 @@ def test_what_needs_all_gradients():
         {"skip_nonfinite": True},
         {"scaler": clopt.LossScaler()},
         {"missing_grad": "error"},
-        {"offload": True},
         {"capturable": True},
     ):
         with pytest.raises(ValueError, match=f"{next(iter(option))}.*gradient_release"):

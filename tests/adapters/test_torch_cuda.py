@@ -322,7 +322,10 @@ def test_a_graph_replays_an_output_layer_for_any_labels(monkeypatch):
 
 def test_the_self_check_of_other_vendors_passes():
     where = torch.device("cuda", 0)
-    assert self_check.first_fault(TorchStream(card_at(where), where), where) is None
+    assert (
+        self_check.first_fault(TorchStream(card_at(where), where), where, self_check.FAMILIES)
+        is None
+    )
 
 
 @pytest.fixture

@@ -52,11 +52,14 @@ class Stream:
     def __init__(self):
         self._work, self.enqueued = deque(), 0
         self.graph = None  # the work that is being captured
+        self.is_eager = False  # It runs its work as early as it may, and not as late.
 
     def enqueue(self, work):
         if self.graph is None:
             self._work.append(work)
             self.enqueued += 1
+            if self.is_eager:
+                self.run()
         else:
             self.graph.append(work)
 
@@ -166,7 +169,11 @@ class HipLibrary:
 
     def hipHostMalloc(self, result: P, size: c_size_t, flags: c_uint):
         self._require_no_capture()
-        _put(P, result, self.pinned.allocate(size))
+        _put(P, result, address := self.pinned.allocate(size))
+        self.memory.add(address, size, None)  # Kernels can reach it too.
+
+    def hipHostFree(self, address: P):
+        assert self.pinned.has(address, 1)
 
     def hipMemsetD8Async(self, target: P, byte: c_ubyte, size: c_size_t, stream: P):
         self.streams[stream].enqueue(partial(self.memory.view(target, size).fill, byte))

@@ -52,6 +52,7 @@ class Machine(TorchDispatchMode):
     """While entered, it runs torch's operations. It also plays `torch.cuda` or `torch.xpu`."""
 
     device = "cpu"
+    eager_lanes = False
 
     def __init__(self, monkeypatch, kind):
         super().__init__()
@@ -59,6 +60,7 @@ class Machine(TorchDispatchMode):
         members = {
             "module": self,
             "current_stream": lambda *_: self.current,
+            "synchronize": lambda *_: self.finish(),
             "open": lambda vendor, _: kind.open(vendor, torch.device("cpu", CARD)),
         }
         take_cpu_tensors(monkeypatch, type(kind.__name__, (kind,), members)())
@@ -122,14 +124,19 @@ class Rocm(Machine):
     def _load(self, name, **options):
         return self.hip if name == str(HIP) else ctypes.CDLL(name, **options)
 
-    def Stream(self, where=None):
-        return next(self.hip.handles)
+    def Stream(self, where=None, priority=0):
+        self.hip.streams[handle := next(self.hip.handles)].is_eager = priority and self.eager_lanes
+        return handle
 
     def get_device_properties(self, where):
         return SimpleNamespace(name="an interpreted Radeon", gcnArchName=self.architecture)
 
     def synchronize(self, where=None):
         self.hip.streams[self.current].run()
+
+    def finish(self):
+        for stream in list(self.hip.streams.values()):
+            stream.run()
 
     def is_current_stream_capturing(self):
         return self.hip.streams[self.current].graph is not None
@@ -173,7 +180,7 @@ class Xpu(Machine):
         self._queues, self._kept = {}, []
         super().__init__(monkeypatch, vendors.Intel)
 
-    def Stream(self, where=None):
+    def Stream(self, where=None, priority=0):
         queue = dpctl_module().SyclQueue("opencl:cpu", property="in_order")
         self._queues[queue.addressof_ref()] = queue
         return queue.addressof_ref()
@@ -188,7 +195,10 @@ class Xpu(Machine):
     def keep(self, storage):
         self._kept.append(storage)
 
-    def __exit__(self, *error):
+    def finish(self):
         for queue in self._queues.values():
             queue.wait()
+
+    def __exit__(self, *error):
+        self.finish()
         super().__exit__(*error)

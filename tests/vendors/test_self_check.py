@@ -10,7 +10,7 @@ from streams import forget_cards
 
 import clopt
 import clopt.torch
-from clopt._devices.cards import driver_card, hip, staging, sycl
+from clopt._devices.cards import driver_card, hip, lanes, staging, sycl
 from clopt._devices.cards.stream import Stream
 from clopt.torch._backends import self_check
 
@@ -132,6 +132,18 @@ def test_a_sabotaged_amd_card_is_refused(rocm, passes, monkeypatch, plant):
     plant(monkeypatch)
     assert_refused(passes, "an interpreted Radeon")
     rocm.hip.faults.clear()
+
+
+@pytest.mark.parametrize("dropped", ["fork", "join"])
+def test_a_card_whose_lanes_do_not_wait_is_offloaded_through_copies(
+    rocm, passes, monkeypatch, dropped
+):
+    monkeypatch.setattr(lanes.CardLanes, dropped, lambda *_: None)
+    rocm.eager_lanes = dropped == "fork"
+    (weight := torch.ones(3, requires_grad=True)).grad = torch.ones(3)
+    (optimizer := clopt.torch.SGD([weight], 0.5, offload=True)).step()
+    assert (weight.tolist(), optimizer._parts.backend.in_place) == ([0.5] * 3, False)
+    assert len(passes) == 1  # Stepping in place is still allowed.
 
 
 def test_a_sabotaged_intel_card_is_refused(xpu, passes, monkeypatch):

@@ -9,6 +9,7 @@ from float64_steps import STORED, check_format_with_clipping, check_optimizer, f
 
 import clopt
 import clopt.torch
+from clopt._devices.cards import lanes
 from clopt._devices.cards.comgr import Comgr
 from clopt.torch._backends import self_check
 from clopt.torch._loss import chunks
@@ -24,6 +25,26 @@ def test_every_optimizer(machine, name):
 @pytest.mark.parametrize("format_name", STORED)
 def test_every_format_with_clipping(machine, format_name):
     check_format_with_clipping(format_name)
+
+
+@pytest.mark.parametrize(("releases", "eager"), [(False, False), (True, False), (True, True)])
+def test_offloaded_state_has_the_same_bits(machine, monkeypatch, releases, eager):
+    """AMD's stand-in runs the lanes as late or as early as it may, so a missing wait shows."""
+    machine.eager_lanes = eager
+    monkeypatch.setattr(lanes, "LEAST_BYTES", 1)
+
+    def trained(offload):
+        torch.manual_seed(0)
+        params = [torch.randn(size, requires_grad=True) for size in (4100, 400, 401, 402, 403)]
+        optimizer = clopt.torch.Adam(params, 0.1, offload=offload, gradient_release=releases)
+        for _ in range(3):
+            sum(param.square().sum() for param in params).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer._parts.backend.in_place
+        return [param.clone() for param in params], optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
 
 
 def test_waves_of_64(rocm, monkeypatch):

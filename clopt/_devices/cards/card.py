@@ -27,6 +27,7 @@ class Block:
 
     address: int
     owner: Any
+    on_host: bool = False  # It is pinned host memory, which the card reaches over the bus.
 
 
 class Card(ABC):
@@ -68,7 +69,11 @@ class Card(ABC):
 
     @abstractmethod
     def allocate_pinned(self, nbytes: int) -> int:
-        """Host memory that the card can read while the host goes on. It is never freed."""
+        """Host memory that the card can read while the host goes on."""
+
+    @abstractmethod
+    def free_pinned(self, address: int) -> None:
+        """The caller must have waited for all work that uses it."""
 
     @abstractmethod
     def clear(self, address: int, nbytes: int, stream: int) -> None: ...
@@ -111,8 +116,8 @@ class Card(ABC):
         def fail(result: Hashable) -> DeviceError:
             return DeviceError(
                 f"a kernel could not be launched on {self.name} ({reason(result)}). If that "
-                "happens again after a restart, pass offload=True, and report it with the output "
-                "of `clopt check`"
+                "happens again after a restart, pass offload=True and a CPU's OpenCL queue, and "
+                "report it with the output of `clopt check`"
             )
 
         return partial(next, map(_Successes(success, fail).__getitem__, results))

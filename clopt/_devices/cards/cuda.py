@@ -28,6 +28,7 @@ SYMBOLS = {
     "query_event": "cuEventQuery",
     "wait_for_event": "cuEventSynchronize",
     "allocate_pinned": "cuMemHostAlloc",
+    "free_pinned": "cuMemFreeHost",
     "fill": "cuMemsetD8Async",
     "upload": "cuMemcpyHtoDAsync_v2",
     "download": "cuMemcpyDtoHAsync_v2",

@@ -31,6 +31,7 @@ CALLS: dict[str, tuple[Any, ...]] = {
     "query_event": (_P,),
     "wait_for_event": (_P,),
     "allocate_pinned": (_P, c_size_t, c_uint),
+    "free_pinned": (_P,),
     "fill": (_P, c_ubyte, c_size_t, _P),
     "upload": (_P, _P, c_size_t, _P),
     "download": (_P, _P, c_size_t, _P),
@@ -119,6 +120,10 @@ class DriverCard(Card):
     def allocate_pinned(self, nbytes: int) -> int:
         with self.side_stream():  # This would otherwise spoil a capture on another thread.
             return self._result_of("allocate_pinned", nbytes, 0)
+
+    def free_pinned(self, address: int) -> None:
+        with self.side_stream():
+            self._call("free_pinned", address)
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         self._call("fill", address, 0, nbytes, stream)

@@ -32,6 +32,7 @@ SYMBOLS = {
     "query_event": "hipEventQuery",
     "wait_for_event": "hipEventSynchronize",
     "allocate_pinned": "hipHostMalloc",
+    "free_pinned": "hipHostFree",
     "fill": "hipMemsetD8Async",
     "upload": "hipMemcpyHtoDAsync",
     "download": "hipMemcpyDtoHAsync",

@@ -53,14 +53,25 @@ class Stream(Device):
         return block
 
     def upload(self, buffer: Buffer, offset: int, data: Bytes) -> None:
-        self._card.staging.upload(buffer.address + offset, data, self._outside_capture())
+        if buffer.on_host:
+            self.wait()
+            ctypes.memmove(buffer.address + offset, data.ctypes.data, data.size)
+        else:
+            self._card.staging.upload(buffer.address + offset, data, self._outside_capture())
 
     def download(self, buffer: Buffer, offset: int, data: Bytes) -> None:
-        stream = self._outside_capture()
-        self._card.download(data.ctypes.data, buffer.address + offset, data.size, stream)
+        if buffer.on_host:
+            self.wait()
+            ctypes.memmove(data.ctypes.data, buffer.address + offset, data.size)
+        else:
+            stream = self._outside_capture()
+            self._card.download(data.ctypes.data, buffer.address + offset, data.size, stream)
 
     def wait(self) -> None:
-        self._card.wait_for_stream(self._outside_capture())
+        stream = self._outside_capture()
+        if self.lanes:
+            self.lanes.join()
+        self._card.wait_for_stream(stream)
 
     def _outside_capture(self) -> int:
         self.refuse_capture()

@@ -47,6 +47,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "KernelBundle_GetKernel": (_P, _P, _P),
     "Kernel_GetWorkGroupSize": (c_size_t, _P),
     "malloc_host": (_P, c_size_t, _P),
+    "free_with_queue": (None, _P, _P),
 }
 IN_ORDER, FP64_ASPECT, COMPLETE, POINTER = 2, 6, 3, 10
 NUMBERS: dict[type, int] = {
@@ -134,6 +135,9 @@ class SyclCard(Card):
 
     def allocate_pinned(self, nbytes: int) -> int:
         return self._call("malloc_host", nbytes, self._side)
+
+    def free_pinned(self, address: int) -> None:
+        self._sycl["free_with_queue"](address, self._side)
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         self._enqueue("Queue_Memset", stream, address, 0, nbytes)

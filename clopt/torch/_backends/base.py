@@ -46,5 +46,15 @@ class TorchBackend(Backend, ABC):
         """The rate as an array, if it is a tensor that kernels can read without the host."""
         return None
 
+    def start_bucket(self, grads: object) -> None:
+        """Called before gradient release updates a bucket. `grads` must outlive that update."""
+
+    def join_buckets(self) -> None:
+        """Make the current stream wait for the updates of all buckets."""
+
+    def settle_state(self) -> None:
+        """Wait until the host can use the tensors of the state."""
+        self.reclaim()
+
     def fetch_weights(self) -> None:
         """Called before the core changes all the weights outside a step."""

@@ -2,6 +2,7 @@
 
 import math
 import platform
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ from clopt._devices.cards.card import Card
 from clopt._devices.cards.unavailable import UnavailableError
 from clopt._devices.device import Device
 from clopt._known_answers import Pairs, fault_in
+from clopt._params.backend import Backend
 from clopt._programs import disk
 from clopt.torch._backends.array import TensorArray
 from clopt.torch._backends.vendors import VENDORS
+
+Families = Mapping[str, Callable[[Device, torch.device], Pairs]]
 
 _SIZE = 9001  # several work-groups, and a ragged end
 _CLASSES = 1501
@@ -28,16 +32,16 @@ def report(card: Card) -> dict[str, str]:
     return card.facts | versions | {"system": platform.platform()}
 
 
-def require_pass(card: Card, stream: Device, where: torch.device) -> None:
+def require_pass(card: Card, stream: Device, where: torch.device, families: Families) -> None:
     """Raises UnavailableError if an answer is wrong. A pass is remembered on disk."""
-    if card.compiler.is_proven or disk.read(key := disk.key_of("self-check", report(card))):
+    if card.compiler.is_proven or disk.read(key := disk.key_of(*families, report(card))):
         return
     if stream.capturing():
         raise UnavailableError(
             "clopt checks a card at its first use, which a graph cannot capture; run the same "
             "call once before the capture"
         )
-    if fault := first_fault(stream, where):
+    if fault := first_fault(stream, where, families):
         facts = "".join(f"  {name}: {value}\n" for name, value in report(card).items())
         raise UnavailableError(
             "the card failed clopt's self-check, and no weight was touched. Please report this:\n"
@@ -46,24 +50,24 @@ def require_pass(card: Card, stream: Device, where: torch.device) -> None:
     disk.write(key, b"passed")
 
 
-def first_fault(stream: Device, where: torch.device) -> str | None:
+def first_fault(stream: Device, where: torch.device, families: Families) -> str | None:
     # On a stream of its own, so that a launch on the default one would be out of order.
     module = VENDORS[where.type].module
     with torch.inference_mode(False), torch.no_grad(), module.stream(module.Stream(where)):
-        for name, family in FAMILIES.items():
+        for name, family in families.items():
             if fault := fault_in(family(stream, where)):
                 return f"{name}: {fault}"
     return None
 
 
-def _steps(stream: Device, where: torch.device) -> Pairs:
+def steps(stream: Device, where: torch.device, backend: Backend | None = None) -> Pairs:
     """With equal gradients at each step, Adam moves each weight by the rate, in any format."""
     start, signs = 8 + np.arange(_SIZE) % 7, np.where(np.arange(_SIZE) % 3, 1, -1)
     weight, direction = (_placed(x, torch.bfloat16, where) for x in (start, signs))
     grad = 2 * direction
-    optimizer = clopt.Adam(
-        _arrays(stream, weight), 0.25, master_bits=24, state_dtype="int8", max_grad_norm=1
-    )
+    options = {"lr": 0.25, "master_bits": 24, "state_dtype": "int8", "max_grad_norm": 1}
+    optimizer = clopt.Adam.__new__(clopt.Adam)
+    optimizer._set_up(_arrays(stream, weight), options, lambda device: backend or Backend(device))
     yield optimizer.step(_arrays(stream, grad)).grad_norm, 2 * math.sqrt(_SIZE)
     yield _on_host(weight), start - 0.25 * signs
 
@@ -110,4 +114,4 @@ def _on_host(tensor: torch.Tensor) -> object:
     return tensor.float().cpu().numpy()
 
 
-FAMILIES = {"steps": _steps, "loss": _loss}
+FAMILIES: Families = {"steps": steps, "loss": _loss}

@@ -71,7 +71,8 @@ def card_at(where: torch.device) -> Card:
 
 @cache
 def _checked_card_at(where: torch.device) -> Card:
-    self_check.require_pass(card := card_at(where), TorchStream(card, where), where)
+    card = card_at(where)
+    self_check.require_pass(card, TorchStream(card, where), where, self_check.FAMILIES)
     return card
 
 
@@ -89,7 +90,8 @@ class OnStream(TorchBackend):
             raise ValueError(
                 "tensors on a card choose their own device; leave out queue, or pass offload=True"
             )
-        super().__init__(TorchStream(_checked_card_at(where), where), where)
+        self._card = _checked_card_at(where)
+        super().__init__(TorchStream(self._card, where), where)
         self.products = TorchProducts(where)
 
     @staticmethod

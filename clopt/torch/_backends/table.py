@@ -1,6 +1,7 @@
 """Choosing the back end for a torch device. This is the only place that does."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from clopt._devices.opencl import Queue
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.copied import Copied
 from clopt.torch._backends.host import Host
+from clopt.torch._backends.pinned import Pinned
 from clopt.torch._backends.stream import OnStream
 from clopt.torch._backends.vendors import VENDORS
+
+Opener = Callable[[], TorchBackend]
 
 # By the type of the device.
 IN_PLACE: dict[str, type[Host | OnStream]] = {"cpu": Host, **dict.fromkeys(VENDORS, OnStream)}
@@ -24,8 +28,13 @@ def kind_for(where: torch.device) -> type[Host | OnStream]:
     return IN_PLACE[where.type]
 
 
-def new_backend(where: torch.device, queue: Queue | None, offload: bool) -> TorchBackend:
-    return (Copied if offload else kind_for(where))(where, queue)
+def backends(where: torch.device, queue: Queue | None, offload: bool) -> list[Opener]:
+    """The back ends to try, in order. One that raises UnavailableError gives way to the next."""
+    if not offload:
+        return [lambda: kind_for(where)(where, queue)]
+    has_stream = IN_PLACE.get(where.type) is OnStream and queue is None
+    copied = partial(Copied, where, queue)
+    return [partial(Pinned.checked, where), copied] if has_stream else [copied]
 
 
 def on_host(where: torch.device) -> bool:

@@ -26,6 +26,14 @@ class Vendor(ABC):
         """torch's event for the end of all that is now on the current stream."""
         return self.module.current_stream(where).record_event()
 
+    def urgent_stream(self, where: torch.device) -> int:
+        """The handle of a side stream whose kernels go ahead of the usual ones."""
+        with self.module.stream(self.module.Stream(where, priority=-1)):
+            return self.current_stream(where)
+
+    def synchronize(self, where: torch.device) -> None:
+        self.module.synchronize(where)
+
     def is_capturing(self) -> bool:
         # `bool()` is False, for a torch that has no graphs on these cards.
         return bool(getattr(self.module, "is_current_stream_capturing", bool)())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 
 from clopt._errors import warn
 from clopt._optim.step import MOST_BUCKETS
@@ -141,6 +142,9 @@ class Release:
 
     def _update_bucket(self, step: _Step) -> None:
         step.options, step.ending = step.options if step.updated else self._options(), False
+        Variable._execution_engine.queue_callback(
+            self._optimizer._join_buckets
+        )  # at the pass's end
         self._optimizer._step_bucket(params := list(step.bucket.values()))
         step.states |= {id(param): self._state_versions(param) for param in params}
 

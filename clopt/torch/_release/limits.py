@@ -20,9 +20,9 @@ def require_possible(optimizer: Any) -> None:
         raise needs_all_gradients(option)
     if settings["missing_grad"] != "skip":
         raise needs_all_gradients(f"missing_grad={settings['missing_grad']!r}")
-    for option in filter(settings.get, ("offload", "capturable")):
+    if settings["capturable"]:
         raise ValueError(
-            f"{option} does not work with gradient_release; leave out one or the other"
+            "capturable does not work with gradient_release; leave out one or the other"
         )
     # A weight does not tell whether DDP, or a loop of the user's, is going to average its gradient.
     distributed = torch.distributed

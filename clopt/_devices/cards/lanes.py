@@ -1,0 +1,75 @@
+"""Running kernels on state that lives in pinned host memory.
+
+A kernel could read that memory itself, but it would then hold the card's cores while it waits for
+the bus. So each launch takes a lane: a stream that copies a window of the state to the card, runs
+the kernel, and copies the window back. With several lanes, the bus works in both directions at
+once, and the cores stay free for the backward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from functools import partial
+from itertools import accumulate, cycle
+
+from clopt._devices.cards.card import Block, Card
+from clopt._devices.device import Buffer, Command, Event, Lanes, Launch, Program, Window
+from clopt._devices.profile import power_of_two_within
+
+COUNT = 4
+LEAST_BYTES, MOST_BYTES = 2**20, 2**25  # that a lane takes of the card
+_SHARE = 32  # Between those, a lane takes this fraction of the state.
+_ALIGNMENT = 256
+
+
+class CardLanes(Lanes):
+    def __init__(self, card: Card, streams: Sequence[int], current: Callable[[], int]) -> None:
+        """`current` gives the framework's current stream."""
+        self._card, self._streams, self._current = card, streams, current
+        self._turns = cycle(streams)
+        self._memory: dict[int, tuple[Block, int]] = {}  # by stream, with its bytes
+        self.pinned_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return power_of_two_within(min(max(self.pinned_bytes // _SHARE, LEAST_BYTES), MOST_BYTES))
+
+    def is_remote(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, Block) and buffer.on_host
+
+    def launch(
+        self,
+        program: Program,
+        name: str,
+        sizes: tuple[int, int],
+        windows: Sequence[Window],
+        empty: Callable[[int], Buffer],
+    ) -> tuple[Launch, list[Buffer]] | None:
+        stream = next(self._turns)
+        if (launch := self._card.launch(program, name, *sizes, c_void_p(stream))) is None:
+            return None
+        *offsets, size = accumulate((w.nbytes + -w.nbytes % _ALIGNMENT for w in windows), initial=0)
+        if stream not in self._memory or self._memory[stream][1] < size:
+            self._memory[stream] = empty(room := max(size, self.nbytes)), room
+        memory, _ = self._memory[stream]
+        copies = [Block(memory.address + offset, memory) for offset in offsets]
+        before: list[Command] = []
+        after: list[Command] = []
+        for window, copy in zip(windows, copies, strict=True):
+            home, nbytes = window.buffer.address + window.start, window.nbytes
+            before.append(partial(self._card.upload, copy.address, home, nbytes, stream))
+            if window.is_written:
+                after.append(partial(self._card.download, home, copy.address, nbytes, stream))
+        return launch._replace(commands=[*before, *launch.commands, *after]), [*copies]
+
+    def fork(self) -> None:
+        event = self._card.record(self._current())
+        for stream in self._streams:
+            self._card.follow(event, stream)
+
+    def join(self, ends: Sequence[Event] = ()) -> None:
+        for event in ends or self.ends():
+            self._card.follow(event, self._current())
+
+    def ends(self) -> list[Event]:
+        """Events for the end of all that is now on the lanes."""
+        return [self._card.record(stream) for stream in self._streams]
