@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clopt._devices.device import Buffer, Command, Device, Launch, Program
+from clopt._devices.device import Buffer, Command, Device, Lanes, Launch, Program
 from clopt._devices.profile import Profile, power_of_two_within
 from clopt._dtypes import DType
 from clopt._errors import DeviceError
@@ -74,7 +74,7 @@ class Plan:
         self._values: dict[str, object] = {}
         self._address_buffer: Buffer | None = None
         self._addresses: object = None  # that it holds
-        self._joins = True
+        self._lanes: Lanes | None = None  # inside `on_lanes`
 
     def scratch(self, sizes: Sequence[int], alignment: int = arena.ALIGNMENT) -> list[View]:
         """Memory that lives as long as the plan."""
@@ -103,7 +103,7 @@ class Plan:
             return
         program, slots = device.compile(source, *flags), kernel.slots(profile)
         max_pieces = max(1, profile.max_buffer // _LONGEST_PIECE)
-        remote, lanes = self._remote(kernel, jobs), device.lanes
+        remote, lanes = self._remote(kernel, jobs), self._lanes
         if lanes and remote:
             unit_bytes = sum(kernel.operands[k].itemsize / kernel.operands[k].per for k in remote)
             fitting = power_of_two_within(int(lanes.nbytes / unit_bytes))
@@ -111,12 +111,10 @@ class Plan:
             self.commands.append(lanes.fork)
         for table in planner.tables(kernel, slots, jobs, piece, max_pieces, remote):
             self._add_launch(kernel, program, slots, table)
-        if remote and self._joins:
-            self.join()
 
     def _remote(self, kernel: Kernel, jobs: list[Job]) -> list[int]:
         """The places of the operands that are walked in host memory, and so go through lanes."""
-        if not (lanes := self.device.lanes):
+        if not (lanes := self._lanes):
             return []
         return [
             k
@@ -151,25 +149,23 @@ class Plan:
     ) -> tuple[Launch, dict[int, Buffer]]:
         """The launch, and by an operand's place, the buffer that takes its window's copy."""
         device, sizes = self.device, (table.groups, kernel.shape.group)
-        if device.lanes and table.windows:
+        if self._lanes and table.windows:
             windows = list(table.windows.values())
-            if made := device.lanes.launch(program, kernel.name, sizes, windows, device.empty):
+            if made := self._lanes.launch(program, kernel.name, sizes, windows, device.empty):
                 return made[0], dict(zip(table.windows, made[1], strict=True))
         elif launch := device.launch(program, kernel.name, *sizes):
             return launch, {}
         raise _TooLargeError(kernel)
 
     @contextmanager
-    def unjoined(self) -> Iterator[None]:
-        """Launches that are added inside may still be running on lanes until the next `join`."""
-        self._joins = False
-        yield
-        self._joins = True
+    def on_lanes(self) -> Iterator[None]:
+        """Launches on offloaded state that are added inside run beside the device's later work.
 
-    def join(self) -> None:
-        """Make what is added next wait for the launches on lanes."""
-        if self.device.lanes:
-            self.commands.append(self.device.lanes.join)
+        Whoever runs the plan must join the lanes before anything uses what those write.
+        """
+        self._lanes = self.device.lanes
+        yield
+        self._lanes = None
 
     def bind(self, bindings: Bindings, arguments: Mapping[str, Any]) -> None:
         """Set the kernel arguments that have changed since the last run."""

@@ -48,9 +48,7 @@ class _Stages(NamedTuple):
     updates: bool = True
     zeroes: bool = False
     counts: bool = False  # on the device
-    joins: bool = (
-        True  # Otherwise the updates of offloaded state go on beside the device's next work.
-    )
+    beside: bool = False  # Offloaded state is updated while the backward pass goes on.
 
 
 _NO_RESULT = StepResult(None)
@@ -116,7 +114,7 @@ class Stepper:
             return self._capture(grads, grad_scale, zero_grads)
         # A sum over all tensors has to be taken before any bucket can be updated.
         if len(params.backend.buckets) <= 1 or self._updates.across:
-            first = self._run(grads, _Stages(zeroes=bool(zero_grads), joins=ends), grad_scale)
+            first = self._run(grads, _Stages(zeroes=bool(zero_grads), beside=not ends), grad_scale)
             actions = params.backend.around(first.actions())
         else:
             first = self._run(grads, _Stages(updates=False), grad_scale)
@@ -203,12 +201,9 @@ class Stepper:
         everyone = dict.fromkeys(k for k, param in enumerate(params.all) if not param.frozen)
         # Another seed, so that the weights do not round as they did in the last step.
         seed = ~params.progress.seed
-
-        def fill(plan: Plan) -> None:
-            self._updates.add(plan, everyone, seed, None, rule_of)
-            plan.join()
-
-        plan = planned(params.device, fill)
+        plan = planned(
+            params.device, lambda new: self._updates.add(new, everyone, seed, None, rule_of)
+        )
         self._updates.numbers.update(params, self.rates, 1.0)
         run = Run(plan, self._updates.weights, {})
         params.commit_to_weights(run, partial(setattr, params.progress, "training", training))
@@ -282,9 +277,7 @@ class Stepper:
             plan.scratch_only = len(plan.commands)
         if stages.updates:
             verdict = self.clipping.verdict if self.clipping.active else None
-            self._updates.add(plan, grads, self.params.progress.seed, verdict)
-        if stages.joins:
-            plan.join()
+            self._updates.add(plan, grads, self.params.progress.seed, verdict, beside=stages.beside)
         if stages.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
             maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
         if stages.counts and self.graphs:

@@ -77,10 +77,11 @@ class Updates:
         seed: int,
         verdict: View | None = None,
         rule_of: Callable[[Param], TensorRule] | None = None,
+        beside: bool = False,
     ) -> None:
         """Add the update of each weight in `grads`. `rule_of` gives rules for a change of mode.
 
-        The last launches may be left running on lanes, so the caller joins the plan.
+        With `beside`, each rule's last pass may run on lanes, as nothing here reads its results.
         """
         alike: dict[_Kind, list[Job]] = defaultdict(list)
         settings, across = self.settings(), None if rule_of else self.across
@@ -110,10 +111,9 @@ class Updates:
                 across.add_opening(plan, verdict)
             for rule, lowered, jobs, own in work:
                 for passes, sums in lowered.phases[number:][:1]:
-                    # Nothing here reads what a rule's last pass writes.
-                    ends = number == len(lowered.phases) - 1 and not (own or across)
+                    ends = beside and number == len(lowered.phases) - 1 and not (own or across)
                     for each in passes:
-                        with plan.unjoined() if ends and each is passes[-1] else nullcontext():
+                        with plan.on_lanes() if ends and each is passes[-1] else nullcontext():
                             each.add(plan, jobs)
                     summing += [(sums, jobs)] if sums else []
                 if own and number == len(lowered.phases) - 1:

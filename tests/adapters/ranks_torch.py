@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from streams import OnTheCpu
+from support import can_offload
 from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -180,14 +182,23 @@ def sharded_residuals():
     assert gather(optimizer.state[narrow.weight]["p_residual"]).view(torch.int16).equal(before)
 
 
-wanted = train("alone", *make("alone"), range(8))
-for way in WAYS:
+def check(way):
     train(way, *(first := make(way)), range(4))
     second = resume(way, *first)
     got = train(way, *first, range(4, 8))
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(train(way, *second, range(4, 8)), got, rtol=0, atol=0)
     print(way, "matches", flush=True)
+
+
+wanted = train("alone", *make("alone"), range(8))
+for way in WAYS:
+    check(way)
+with pytest.MonkeyPatch.context() as patch:
+    if DEVICE == "cpu" and can_offload():
+        OnTheCpu(patch, "cpu-shape")  # so that the state is pinned
+    patch.setitem(OPTIONS, "offload", DEVICE == "cuda" or can_offload())
+    check("fsdp")
 if RANKS > 1:
     with pytest.raises(ValueError, match="before they are averaged"):
         make("ddp", max_grad_norm=None, gradient_release=True)

@@ -122,7 +122,7 @@ class Driver:
         self.events.pop(event, None)
 
     def record_event(self, event, stream):
-        assert stream in (self.current, *self.lanes) and (self.recorded is None or self.lanes)
+        assert stream in (self.current, *self.lanes) and self.recorded is None
         self.events[event] = stream
 
     def query_event(self, event):
@@ -136,7 +136,7 @@ class Driver:
         self.enqueue(stream, partial(ctypes.memset, target, byte, size))
 
     def upload(self, target, source, size, stream):
-        assert stream in (self.side, *self.lanes) or self.recorded is None
+        assert stream == self.side or self.recorded is None
         self.enqueue(stream, partial(ctypes.memmove, target, source, size))
 
     download = upload

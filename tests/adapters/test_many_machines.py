@@ -21,7 +21,7 @@ def test_ddp_zero_and_fsdp_match_one_process_and_resume(tmp_path, device, backen
         pytest.skip("needs an NVIDIA GPU")
     script = ROOT / "tests" / "adapters" / "ranks_torch.py"
     output = torchrun(script, tmp_path, device, backend, *ways, ranks=ranks).stdout
-    assert output.count("matches") == ranks * len(ways)
+    assert output.count("matches") == ranks * (len(ways) + 1)  # and FSDP2 with offload
 
 
 def test_mpi_ranks_end_on_the_same_mean():

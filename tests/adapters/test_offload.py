@@ -10,7 +10,7 @@ import test_gradient_release as release
 import torch
 from float64_steps import STORED
 from streams import OnTheCpu, stream  # noqa: F401
-from support import THREE_BYTES
+from support import THREE_BYTES, counted
 
 import clopt
 import clopt.torch
@@ -62,8 +62,19 @@ def pinned_bytes(driver):
     return sum(memory.size for memory in driver.pinned.values()) - staging.RING_BYTES
 
 
+def go_by_backward(params, optimizer):
+    """The largest weights get their gradients first, so that they are updated on lanes."""
+    for step in range(3):
+        taken = [p for k, p in enumerate(params) if (k, step) != (1, 1)]
+        sum(p.float().sin().sum() for p in sorted(taken, key=torch.numel)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return params, optimizer
+
+
 def check(device, *arguments, **options):
-    on_host, on_card = (go(*make(device, *arguments, offload=x, **options)) for x in (True, False))
+    run = go_by_backward if options.get("gradient_release") else go
+    on_host, on_card = (run(*make(device, *arguments, offload=x, **options)) for x in (True, False))
     assert_same(on_host, on_card)
     assert all(value.is_cpu for entry in on_host[1].state.values() for value in entry.values())
 
@@ -72,6 +83,8 @@ def check(device, *arguments, **options):
 @pytest.mark.parametrize("name", table.TABLE)
 def test_every_optimizer(stream, name):
     check(stream.device, name, **table.options_of(name))
+    if name != "Prodigy":  # It needs all gradients at once.
+        check(stream.device, name, gradient_release=True, **table.options_of(name))
 
 
 @pytest.mark.parametrize("format_name", STORED)
@@ -80,6 +93,8 @@ def test_every_format_with_clipping_a_schedule_and_an_average(stream, format_nam
     dtype, storage = STORED[format_name]
     options = {"lr": clopt.schedules.cosine(0.1, 5), "max_grad_norm": 1, "ema_decay": 0.5}
     check(stream.device, "AdamW", dtype, **storage, **options)
+    released = options | {"max_grad_norm": None, "gradient_release": True}
+    check(stream.device, "AdamW", dtype, **storage, **released)
 
 
 def test_the_average_and_the_modes(stream):
@@ -141,7 +156,7 @@ def test_a_graph(stream):
     assert ours[1].steps == 6
 
 
-@pytest.mark.parametrize("name", ["AdamW", "LAMB", "Muon"])
+@pytest.mark.parametrize("name", ["AdamW", "LAMB"])
 def test_gradient_release(stream, name):
     def trained(**options):
         model = release.Model().to(stream.device)
@@ -152,6 +167,15 @@ def test_gradient_release(stream, name):
         for m, o in (trained(offload=True), trained(offload=False))
     )
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, check_device=False)
+
+
+def test_a_window_holds_no_state_of_a_weight_that_is_left_out(driver, monkeypatch):
+    """Another lane might be updating that, and the copy back would undo it."""
+    launches = counted(monkeypatch, lanes.CardLanes, "launch")
+    shapes = [(9,), (3,), (9,), (5,), (900,)]
+    params, _alive = make("cpu", shapes=shapes, offload=True, gradient_release=True)
+    sum(params[k].sum() for k in (1, 4, 3, 2, 0)).backward()
+    assert [windows[0].nbytes for *_, windows, _ in launches] == [4 * 9, 4 * (16 + 16 + 900)]
 
 
 def test_gradient_release_through_copies():

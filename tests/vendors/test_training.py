@@ -35,7 +35,7 @@ def test_offloaded_state_has_the_same_bits(machine, monkeypatch, releases, eager
 
     def trained(offload):
         torch.manual_seed(0)
-        params = [torch.randn(size, requires_grad=True) for size in (4100, 400, 401, 402, 403)]
+        params = [torch.randn(size, requires_grad=True) for size in (402, 403, 4100, 400, 401)]
         optimizer = clopt.torch.Adam(params, 0.1, offload=offload, gradient_release=releases)
         for _ in range(3):
             sum(param.square().sum() for param in params).backward()

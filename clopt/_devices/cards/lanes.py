@@ -1,9 +1,9 @@
-"""Running kernels on state that lives in pinned host memory.
+"""Updating state that lives in pinned host memory, beside the backward pass.
 
-A kernel could read that memory itself, but it would then hold the card's cores while it waits for
-the bus. So each launch takes a lane: a stream that copies a window of the state to the card, runs
-the kernel, and copies the window back. With several lanes, the bus works in both directions at
-once, and the cores stay free for the backward pass.
+In an ordinary step, kernels use that memory directly, which is fastest. But they hold the card's
+cores while they wait for the bus, and a backward pass needs those. So there, each launch takes a
+lane: a stream that copies a window of the state to the card, runs the kernel, and copies the window
+back. With several lanes, the bus works in both directions at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from clopt._devices.profile import power_of_two_within
 
 COUNT = 4
 LEAST_BYTES, MOST_BYTES = 2**20, 2**25  # that a lane takes of the card
-_SHARE = 32  # Between those, a lane takes this fraction of the state.
+_SHARE = 16  # Between those, a lane takes this fraction of the state.
 _ALIGNMENT = 256
 
 

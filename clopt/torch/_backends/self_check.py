@@ -17,6 +17,7 @@ from clopt._known_answers import Pairs, fault_in
 from clopt._params.backend import Backend
 from clopt._programs import disk
 from clopt.torch._backends.array import TensorArray
+from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.vendors import VENDORS
 
 Families = Mapping[str, Callable[[Device, torch.device], Pairs]]
@@ -60,15 +61,27 @@ def first_fault(stream: Device, where: torch.device, families: Families) -> str 
     return None
 
 
-def steps(stream: Device, where: torch.device, backend: Backend | None = None) -> Pairs:
-    """With equal gradients at each step, Adam moves each weight by the rate, in any format."""
+def steps(stream: Device, where: torch.device, backend: TorchBackend | None = None) -> Pairs:
+    """With equal gradients at each step, Adam moves each weight by the rate, in any format.
+
+    With a `backend`, the first two steps are taken as buckets of gradient release.
+    """
     start, signs = 8 + np.arange(_SIZE) % 7, np.where(np.arange(_SIZE) % 3, 1, -1)
     weight, direction = (_placed(x, torch.bfloat16, where) for x in (start, signs))
     grad = 2 * direction
     options = {"lr": 0.25, "master_bits": 24, "state_dtype": "int8", "max_grad_norm": 1}
     optimizer = clopt.Adam.__new__(clopt.Adam)
     optimizer._set_up(_arrays(stream, weight), options, lambda device: backend or Backend(device))
-    yield optimizer.step(_arrays(stream, grad)).grad_norm, 2 * math.sqrt(_SIZE)
+
+    def step(grad: torch.Tensor) -> clopt.StepResult:
+        if backend is None:
+            return optimizer.step(_arrays(stream, grad))
+        backend.start_bucket(grad)
+        result = optimizer._stepper.step(_arrays(stream, grad), ends=False)
+        backend.join_buckets()
+        return result
+
+    yield step(grad).grad_norm, 2 * math.sqrt(_SIZE)
     yield _on_host(weight), start - 0.25 * signs
 
     # Nothing is left to compile, so this step is enqueued at once. Its gradient's new address has
@@ -81,7 +94,7 @@ def steps(stream: Device, where: torch.device, backend: Backend | None = None) -
     for _ in range(_BALLAST[1]):
         ballast += 1
     torch.add(direction, direction, out=later)
-    optimizer.step(_arrays(stream, later))
+    step(later)
     # A step on another stream must wait for that one, and torch's copy for both.
     module = VENDORS[where.type].module
     with module.stream(module.Stream(where)):
