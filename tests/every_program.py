@@ -14,7 +14,8 @@ from clopt._launch import cache, plan
 from clopt._launch.kernel import source_of
 from clopt._losses import heads
 from clopt._losses.chain import chain
-from clopt._ops import norm
+from clopt._ops import formats, norm
+from clopt._ops.convert import convert
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
 from clopt._tensors.view import View
@@ -40,6 +41,9 @@ def launch_everything():
         clopt.AdamW(params, **storage).step(clopt.zeros_like(params))
     optimizer.ema()
     clopt.AdEMAMix(params, **THREE_BYTES).step(clopt.zeros_like(params))
+    version_1 = next(each for each in formats.for_saved_state(2) if each.name == "uint4")
+    planes = [np.zeros(1, plane.dtype) for plane in version_1.planes]
+    convert(optimizer._params.device, 8, planes, version_1, formats.plain(FLOAT32))
     plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
     plan.planned(stream, lambda new: norm.add_finished_norms(new, [(View(), 0)], FLOAT32, [View()]))
     x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")

@@ -33,13 +33,13 @@ def load(
     saved: Checkpoint,
     options: Sequence[Saved] = (),
     extra_actions: Iterable[Action] = (),
-    reallocate: Callable[[], Iterable[int]] = tuple,
+    reallocate: Callable[[], Iterable[tuple[int, str]]] = tuple,
 ) -> None:
     """Replace the optimizer's state by the saved one, or raise CheckpointError and change nothing.
 
     `options` are each group's current ones, and are needed if the checkpoint has groups.
     `extra_actions` become part of the same change. `reallocate` is called once all is checked.
-    It names the weights whose state needs new memory, because someone still views the old.
+    It gives the index and key of each array that needs new memory, as someone views the old.
     """
     params.require_own_weights()
     groups = list(params.groups)
@@ -68,7 +68,8 @@ def load(
             partial(params.progress.restore, {**progress, "steps": steps}),
             params.forget_failure,
         ]
-    revised |= {index: replace(revised[index], arrays={}) for index in reallocate()}
+    for index, key in reallocate():
+        revised[index].arrays.pop(key, None)
     params.replace(revised, entries, [*actions, *extra_actions])
 
 

@@ -43,6 +43,8 @@ class Window(NamedTuple):
 class Lanes(ABC):
     """Side streams, for launches whose buffers are in host memory. See `cards/lanes.py`."""
 
+    streams: Sequence[int]
+
     @property
     @abstractmethod
     def nbytes(self) -> int:

@@ -234,7 +234,6 @@ class TorchOptimizer(WorksWithGradScaler):
         """As torch's. Raises `clopt.Error` if it is used to skip a step that release has begun."""
         super().zero_grad(set_to_none)
         if self._release:
-            self._join_buckets()  # A backward pass that failed has not.
             self._release.refuse_skipping()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:

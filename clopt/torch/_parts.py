@@ -158,7 +158,7 @@ class Parts(Owner):
     def load(
         self, saved: Checkpoint, options: Sequence[Any] = (), extra_actions: Iterable[Action] = ()
     ) -> None:
-        def reallocate() -> set[int]:
+        def reallocate() -> set[tuple[int, str]]:
             # A graph is meant to step the new values, so its state stays where it is.
             loading = {k: entry for k, entry in saved.entries.items() if k not in self.captured}
             return self.state.viewed_elsewhere(self.entries, loading)
@@ -193,6 +193,7 @@ class Parts(Owner):
         return str(groups[0][HEADER])
 
     def _show_header(self) -> None:
+        self.backend.settle_state()  # While the header is true, `show_all` does not wait.
         self.header.show(self._optimizer.param_groups)
 
     def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:

@@ -58,12 +58,7 @@ class _Shown(NamedTuple):
 
     source: tuple[StateArray, View] | None  # the core's array that it views
     tensor: torch.Tensor
-    facts: object  # as it was shown
-
-
-def _storages(entry: Mapping[str, _Shown]) -> list[StorageWeakRef]:
-    tensors = (views.local(each.tensor) for each in entry.values() if each.source)
-    return [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    facts: tuple[object, ...]  # as it was shown
 
 
 class _Snapshot:
@@ -87,8 +82,7 @@ class VisibleState:
     ) -> None:
         self._params, self._weights, self._backend = params, weights, backend
         self._arenas = backend.arenas
-        # By index, the storages of tensors that were shown earlier, over the same memory.
-        self._earlier: dict[int, list[StorageWeakRef]] = {}
+        self._earlier: list[tuple[int, str, StorageWeakRef]] = []  # tensors that were once shown
         self._own_keys = {"step", RESIDUAL, LAYOUT, *load.keys_of(params.declaration)}
         self._shown: dict[int, dict[str, _Shown]] = {}
         self._snapshot: _Snapshot | None = None  # from when nothing was found replaced
@@ -130,28 +124,41 @@ class VisibleState:
             for key, (_, tensor, facts) in shown.items()
         )
 
-    def viewed_elsewhere(self, state: State, loading: Mapping[int, Mapping[str, Any]]) -> set[int]:
-        """Among the weights that are about to be loaded, those whose state someone still views.
+    def viewed_elsewhere(
+        self, state: State, loading: Mapping[int, Mapping[str, Any]]
+    ) -> set[tuple[int, str]]:
+        """The index and key of each array that a load would overwrite while someone views it.
 
-        They need new memory. All others are loaded in place, so that memory does not double.
+        Those need new memory. All others are loaded in place, so that memory does not double.
         """
-        shown = [k for k in loading if k in self._shown and not self._is_shown(k, loading[k])]
-        untouched = [k for k in shown if not self.is_replaced(state, k)]
-        for index in untouched:
-            self._earlier.setdefault(index, []).extend(_storages(self._shown.pop(index)))
-        self.show(state, untouched)  # With new tensors, so that the old die unless they are held.
         self._forget_dead_counts()
-        free = {k for k in untouched if all(each.expired() for each in self._earlier[k])}
-        self._earlier = {k: refs for k, refs in self._earlier.items() if k not in free}
-        return set(shown) - free
+        overwritten = self._overwritten(loading)
+        untouched = [k for k in {k for k, _ in overwritten} if not self.is_replaced(state, k)]
+        # Let go of the tensors, and show new ones. The old ones then die unless someone has them.
+        self._snapshot, gone = None, _Shown(None, torch.empty(0), ())
+        for index, key in overwritten:
+            storage = StorageWeakRef(views.local(self._shown[index][key].tensor).untyped_storage())
+            self._earlier.append((index, key, storage))
+            self._shown[index][key] = gone
+        self.show(state, untouched)
+        self._earlier = [each for each in self._earlier if not each[2].expired()]
+        viewed = overwritten & {(index, key) for index, key, _ in self._earlier}
+        return {(index, "counter" if key == "step" else key) for index, key in viewed}
 
-    def _is_shown(self, index: int, entry: Mapping[str, Any]) -> bool:
-        """Whether the entry has the state's own tensors, as a distributed checkpoint fills them."""
-        arrays = {key: s for key, s in self._shown[index].items() if s.source and key != "step"}
-        return bool(arrays) and all(
-            isinstance(tensor := entry.get(key), torch.Tensor) and views.facts(tensor) == s.facts
-            for key, s in arrays.items()
-        )
+    def _overwritten(self, loading: Mapping[int, Mapping[str, Any]]) -> set[tuple[int, str]]:
+        """The arrays that are not loaded from themselves, as a distributed checkpoint's are."""
+        counted = {id(ref()): step for ref, step in self._counts}
+
+        def is_itself(value: object, shown: _Shown) -> bool:
+            tensor = counted.get(id(value), value)
+            return isinstance(tensor, torch.Tensor) and views.facts(tensor)[:3] == shown.facts[:3]
+
+        return {
+            (index, key)
+            for index, entry in loading.items()
+            for key, shown in self._shown.get(index, {}).items()
+            if key != LAYOUT and not is_itself(entry.get(key), shown)
+        }
 
     def show(self, state: State, indices: Sequence[int]) -> None:
         """Give these weights entries for all their state that holds a value. This waits."""

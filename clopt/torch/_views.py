@@ -20,7 +20,7 @@ _ALL_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
 
 
-def facts(tensor: torch.Tensor) -> object:
+def facts(tensor: torch.Tensor) -> tuple[object, ...]:
     """A tensor's address, shape, strides and dtype, which `.data =` and the like can change."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 

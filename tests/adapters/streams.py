@@ -230,9 +230,9 @@ class OnTheCpu:
             memory = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
             return Block(memory.data_ptr(), memory)
 
-        def mark_used(_, blocks):
+        def mark_used(_, blocks, stream=None):
             for block in blocks:
-                driver.users.setdefault(block.address, set()).add(driver.current)
+                driver.users.setdefault(block.address, set()).add(stream or driver.current)
 
         take_cpu_tensors(monkeypatch, StandIn())
         monkeypatch.setattr(backend.TorchStream, "_allocate", allocate)

@@ -144,6 +144,14 @@ def test_state_that_someone_holds_is_current_after_each_step(stream):
     assert stream.device == "cuda" or stream.driver.log[-1] == ("the host", "follows", 7)
 
 
+def test_a_change_of_mode_waits_before_the_state_is_saved(driver):
+    _, optimizer = go(*make("cpu", "ScheduleFreeAdamW", lr=0.1, offload=True))
+    driver.log.clear()
+    optimizer.eval()
+    optimizer.state_dict()
+    assert ("the host", "follows", 7) in driver.log
+
+
 def test_a_graph(stream):
     def replayed(offload):
         params, optimizer = go(*make(stream.device, offload=offload, capturable=True))
@@ -205,6 +213,36 @@ def test_updates_run_beside_the_backward_pass_and_few_gradients_wait(driver):
     assert waits[-lanes.COUNT :] == [True] * lanes.COUNT  # The pass ends by waiting for all.
     assert len(alive) == 11 and 3 <= max(alive) <= 6  # Three buckets hold one or two each.
     assert sum(not each.expired() for each in gradients) <= 2
+
+
+def test_a_backward_pass_that_fails_waits_for_its_updates(driver):
+    model, _alive = release.train(*release.make(offload=True), range(2))
+    model.blocks[0][0].weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(0).backward()
+    assert set(driver.log[-lanes.COUNT :]) == {(7, "follows", lane) for lane in driver.lanes}
+
+
+def test_the_memory_of_a_plan_is_kept_for_the_lanes(driver):
+    """The cache may drop a plan while they still run it."""
+    release.train(*release.make(offload=True), range(1))
+    assert {frozenset(users) for users in driver.users.values()} == {frozenset({7, *driver.lanes})}
+
+
+@pytest.mark.parametrize("edit", ["delete", "replace"])
+def test_an_edit_of_the_state_pins_no_more(driver, edit):
+    def edited(offload):
+        params, optimizer = go(*make("cpu", offload=offload))
+        addresses = set(driver.pinned)
+        if edit == "delete":
+            del optimizer.state[params[0]]
+        else:
+            optimizer.state[params[0]]["exp_avg"] = torch.ones(SHAPES[0])
+        go(params, optimizer)
+        assert set(driver.pinned) == addresses
+        return params, optimizer
+
+    assert_same(edited(True), edited(False))
 
 
 def test_it_pins_what_is_needed_and_frees_it(driver):
@@ -279,7 +317,7 @@ def test_busy_lanes_and_an_allocator_that_reuses_memory_at_once(on_a_side_stream
             layer.weight.register_hook(press)
         for x in torch.randn(6, 64, 512, device="cuda"):
             loss = model(x).square().mean()
-            for handle in optimizer._parts.backend._lanes._streams if offload else ():
+            for handle in optimizer._parts.backend._lanes.streams if offload else ():
                 with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
                     torch.cuda._sleep(2**26)
             loss.backward()

@@ -9,7 +9,7 @@ back. With several lanes, the bus works in both directions at once.
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from functools import partial
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, product
 
 from clopt._devices.cards.card import Block, Card
 from clopt._devices.device import Buffer, Command, Event, Lanes, Launch, Program, Window
@@ -24,9 +24,10 @@ _ALIGNMENT = 256
 class CardLanes(Lanes):
     def __init__(self, card: Card, streams: Sequence[int], current: Callable[[], int]) -> None:
         """`current` gives the framework's current stream."""
-        self._card, self._streams, self._current = card, streams, current
+        self._card, self.streams, self._current = card, streams, current
         self._turns = cycle(streams)
         self._memory: dict[int, tuple[Block, int]] = {}  # by stream, with its bytes
+        self._origins: set[int] = set()  # the streams whose work the lanes have followed
         self.pinned_bytes = 0
 
     @property
@@ -62,14 +63,18 @@ class CardLanes(Lanes):
         return launch._replace(commands=[*before, *launch.commands, *after]), [*copies]
 
     def fork(self) -> None:
-        event = self._card.record(self._current())
-        for stream in self._streams:
+        self._origins.add(origin := self._current())
+        event = self._card.record(origin)
+        for stream in self.streams:
             self._card.follow(event, stream)
 
     def join(self, ends: Sequence[Event] = ()) -> None:
-        for event in ends or self.ends():
-            self._card.follow(event, self._current())
+        """With `ends`, it waits only for those events."""
+        # The gradients' memory goes back to the stream that made them, which need not be this one.
+        for event, stream in product(ends or self.ends(), {self._current(), *self._origins}):
+            self._card.follow(event, stream)
+        self._origins = self._origins if ends else set()
 
     def ends(self) -> list[Event]:
         """Events for the end of all that is now on the lanes."""
-        return [self._card.record(stream) for stream in self._streams]
+        return [self._card.record(stream) for stream in self.streams]

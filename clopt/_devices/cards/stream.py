@@ -35,14 +35,18 @@ class Stream(Device):
         """Memory that is free for work on this stream."""
 
     @abstractmethod
-    def _mark_used(self, blocks: Iterable[Block]) -> None:
-        """Keep the framework from reusing these, once freed, until the current stream is done."""
+    def _mark_used(self, blocks: Iterable[Block], stream: int | None = None) -> None:
+        """Keep the framework from reusing these, once freed, until a stream is done with them.
+
+        By default, that is the current one.
+        """
 
     def empty(self, nbytes: int) -> Buffer:
         self._switch_to_current()
         with self._card.side_stream() as side:
             block = self._allocate(max(nbytes, 1), side)
-        self._mark_used([block])
+        for stream in (None, *(self.lanes.streams if self.lanes else ())):
+            self._mark_used([block], stream)
         self._blocks.add(block)
         return block
 

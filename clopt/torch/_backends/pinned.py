@@ -12,8 +12,9 @@ import torch
 
 from clopt._devices.cards import lanes
 from clopt._devices.cards.card import Block, Card
-from clopt._devices.device import Buffer, Event
+from clopt._devices.device import Buffer, Device, Event
 from clopt._errors import DeviceError
+from clopt._known_answers import Pairs
 from clopt._params.param import StateArray
 from clopt.torch._backends import self_check
 from clopt.torch._backends.stream import OnStream, OutOfMemoryError
@@ -36,10 +37,14 @@ class Pinned(OnStream):
     @classmethod
     def checked(cls, where: torch.device) -> "Pinned":
         """Raises UnavailableError if a card of an untried kind steps such state wrongly."""
-        trial = cls(where)
-        steps = partial(self_check.steps, backend=trial)
-        self_check.require_pass(trial._card, trial.device, where, {"offloaded steps": steps})
-        return cls(where)
+
+        def steps(_: Device, where: torch.device) -> Pairs:
+            trial = cls(where)
+            return self_check.steps(trial.device, where, trial)
+
+        backend = cls(where)
+        self_check.require_pass(backend._card, backend.device, where, {"offloaded steps": steps})
+        return backend
 
     def allocate(self, like: StateArray, nbytes: int) -> Buffer:
         arena = _pinned_zeros(self._card, self.where, nbytes)
@@ -68,7 +73,9 @@ class Pinned(OnStream):
 
     def join_buckets(self) -> None:
         if self._waiting:
+            self.device.follow(())
             self._lanes.join()
+            self.device.submit(())  # A step on another stream then waits for the lanes too.
             self._waiting.clear()
 
     def settle_state(self) -> None:

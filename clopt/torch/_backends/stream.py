@@ -54,10 +54,15 @@ class TorchStream(Stream):
             raise OutOfMemoryError(f"{error}\n{remedy}") from None
         return Block(memory.data_ptr(), memory)
 
-    def _mark_used(self, blocks: Iterable[Block]) -> None:
-        stream = self._vendor.module.current_stream(self._where)
+    def _mark_used(self, blocks: Iterable[Block], stream: int | None = None) -> None:
+        module, where = self._vendor.module, self._where
+        user = (
+            module.get_stream_from_external(stream, where)
+            if stream
+            else module.current_stream(where)
+        )
         for block in blocks:
-            block.owner.record_stream(stream)
+            block.owner.record_stream(user)
 
 
 @cache

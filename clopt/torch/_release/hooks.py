@@ -5,7 +5,7 @@ updated at once. `step()` updates the last bucket, and counts the step.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -141,10 +141,8 @@ class Release:
         return self._step
 
     def _update_bucket(self, step: _Step) -> None:
+        _at_end_of_backward(self._optimizer._join_buckets)
         step.options, step.ending = step.options if step.updated else self._options(), False
-        Variable._execution_engine.queue_callback(
-            self._optimizer._join_buckets
-        )  # at the pass's end
         self._optimizer._step_bucket(params := list(step.bucket.values()))
         step.states |= {id(param): self._state_versions(param) for param in params}
 
@@ -251,6 +249,17 @@ class Release:
 def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:
     if owner := release():
         owner.arrived(param)
+
+
+def _at_end_of_backward(action: Callable[[], None]) -> None:
+    """Run the action when this backward pass ends. One that fails drops its callbacks uncalled."""
+
+    def callback() -> None:
+        action()
+        if_dropped.detach()
+
+    if_dropped = weakref.finalize(callback, action)
+    Variable._execution_engine.queue_callback(callback)
 
 
 def _remove(hooks: dict[int, tuple[Tensor, Any]]) -> None:
