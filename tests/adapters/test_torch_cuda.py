@@ -20,6 +20,7 @@ from clopt._checkpoint import save
 from clopt._devices import driver
 from clopt._devices.cards import ptx
 from clopt._devices.cards.unavailable import UnavailableError
+from clopt._devices.choice import cpu_queue
 from clopt.torch._backends import self_check
 from clopt.torch._backends import stream as backend
 from clopt.torch._backends.stream import TorchStream, card_at
@@ -91,11 +92,12 @@ def test_a_transformer_follows_torch_and_resumes(offload):
     assert losses(*resumed, data[150:]).equal(late)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_no_race_on_a_side_stream(offload):
+@pytest.mark.parametrize("way", ["in place", "pinned", "through copies"])
+def test_no_race_on_a_side_stream(way):
     """Every number is a small integer, so one stale read would show."""
     params = [torch.zeros(2**21, device="cuda", requires_grad=True) for _ in range(3)]
-    optimizer = clopt.torch.SGD(params, 1.0, offload=offload)
+    queue = cpu_queue() if way == "through copies" else None
+    optimizer = clopt.torch.SGD(params, 1.0, offload=way != "in place", queue=queue)
     wrong, total = torch.zeros((), device="cuda"), 0
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
