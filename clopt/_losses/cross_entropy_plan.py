@@ -37,7 +37,10 @@ def _teams(profile: Profile, logits: Layout) -> _Teams:
     vectors = classes // width
     team, held = (1, 1) if vectors <= 4 else (32, 8) if vectors <= 256 else (256, 8)
     if vectors > 2 * team * held:  # A long row is worth all the registers that a compiler allows.
-        team, held = (512, 25 if width <= 4 else 13) if profile.max_group >= 512 else (256, 24)
+        if profile.max_group >= 512:
+            team, held = 512, 25 if width <= 4 else 13
+        else:
+            team, held = 256, 24 if itemsize > 2 else 16
     if itemsize == 8 and not profile.unrolls:  # AMD's compiler would spill on so many tanh.
         held = 1
     group = profile.group_of(max(team, profile.group))

@@ -193,7 +193,8 @@ class Parts(Owner):
         return str(groups[0][HEADER])
 
     def _show_header(self) -> None:
-        self.backend.settle_state()  # While the header is true, `show_all` does not wait.
+        if self.backend.runs_ahead:  # While the header is true, `show_all` does not wait.
+            self.backend.settle_state()
         self.header.show(self._optimizer.param_groups)
 
     def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
