@@ -32,12 +32,9 @@ def convert(
     """
     real = arithmetic(source.dtype, target.dtype)
     results = [np.empty(-(-count // plane.per), plane.dtype) for plane in target.planes]
-    variables = {
-        Variable("source", source, divisor="divisor" if source.ratio else None): planes,
-        Variable(
-            "target", target, False, True, divisor="divisor" if target.ratio else None
-        ): results,
-    }
+    read = Variable("source", source, divisor="divisor" if source.ratio else None)
+    written = Variable("target", target, False, True, divisor="divisor" if target.ratio else None)
+    variables = {read: planes, written: results}
     if divisor is not None:
         variables[Variable("divisor", plain(FLOAT32))] = [divisor]
     bindings, views = Bindings(device), {}

@@ -57,9 +57,7 @@ class StoredState(NamedTuple):
     format: Format
     initial: float | str
     bit: int  # in the tensor's mask of states that hold a value
-    divisor: (
-        str | None
-    )  # the second moment by whose root it is divided, in a format that is a ratio
+    divisor: str | None  # the second moment, for a format that is a ratio
 
 
 @dataclass(frozen=True)
@@ -216,7 +214,7 @@ def require_suitable(
             "stacked=True for a stack, as of experts, or stacked=False for a convolution"
         )
     for state in rule.states:
-        if state.format.packed and not stands_int4(declaration, rule, state):
+        if state.format.packed and not _stands_int4(declaration, rule, state):
             raise ValueError(
                 f"{label}: {name} cannot keep {state.name} in int4, which would fail where "
                 'gradients differ greatly in size; give its group state_dtype="int8". For a rule '
@@ -230,7 +228,7 @@ def require_suitable(
         )
 
 
-def stands_int4(declaration: Declaration, rule: TensorRule, state: StoredState) -> bool:
+def _stands_int4(declaration: Declaration, rule: TensorRule, state: StoredState) -> bool:
     if state.divisor:
         return any(each.name == state.divisor for each in rule.states)
     return bool(declaration.all_states[state.name].int4)

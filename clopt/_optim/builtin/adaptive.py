@@ -101,8 +101,4 @@ class Adafactor(Optimizer):
         "d": Hyper(1.0, "[1, inf]"),
         "weight_decay": Hyper(0),
     }
-    states = {
-        "row_var": State("row"),
-        "col_var": State("column"),
-        "variance": State(moment=2),
-    }
+    states = {"row_var": State("row"), "col_var": State("column"), "variance": State(moment=2)}
