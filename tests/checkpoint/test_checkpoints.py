@@ -102,7 +102,8 @@ def test_released_files_load_for_ever(shape, version, format_name):
     decoded = optimizer.state_dict(portable=True)["state"][1]
     for name, beta, power in (("exp_avg", 0.9, 1), ("exp_avg_sq", 0.999, 2)):
         wanted = sum((1 - beta) * beta ** (4 - k) * g**power for k, g in enumerate(grads))
-        limit = {"int8": 0.08, "int4": 0.4}.get(storage.get("state_dtype"), 0.008)
+        limit = {"int8": 0.08, "int4": 0.3}.get(storage.get("state_dtype"), 0.008)
+        limit = 0.4 if is_converted else limit  # It has been rounded twice.
         assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
 
 
@@ -237,8 +238,8 @@ def test_codes_mean_what_the_manual_says():
         ("exp_avg_sq", 1e-3 * grad**2, second),
         ("exp_avg_slow", 1e-4 * grad, np.sign(slow) * size * scale("exp_avg_slow")),
     ):
-        np.testing.assert_allclose(decoded[name].ravel("F"), meant, 2e-6)
-        limit = 0.005 if name == "exp_avg_slow" else 0.3
+        np.testing.assert_allclose(decoded[name].ravel("F"), meant, 1e-6)
+        limit = {"exp_avg": 0.25, "exp_avg_sq": 0.3, "exp_avg_slow": 0.005}[name]
         assert np.linalg.norm(decoded[name] - wanted) < limit * np.linalg.norm(wanted)
 
 

@@ -117,10 +117,11 @@ class TestNarrowState:
         optimizer.step([device([0, 0, 0, 0, 1, -1])])
         state = optimizer.state_dict(portable=True)["state"][0]
         first, second = [np.inf, -np.inf, np.nan], [np.inf, np.inf, np.nan]
-        if state_dtype == "int4":  # It has one code for all three.
-            first, second = [np.nan] * 3, [np.inf] * 3
+        rtol = 0.03
+        if state_dtype == "int4":  # It has one code for all three, and a coarser scale.
+            first, second, rtol = [np.nan] * 3, [np.inf] * 3, 0.07
         np.testing.assert_allclose(state["exp_avg"], [*first, 0, 0.19, -0.19], 0.02)
-        np.testing.assert_allclose(state["exp_avg_sq"], [*second, 0, 2e-3, 2e-3], 0.07)
+        np.testing.assert_allclose(state["exp_avg_sq"], [*second, 0, 2e-3, 2e-3], rtol)
         np.testing.assert_allclose(host(p)[3:], [1, 0.8, 1.2], 0.01)
 
 
