@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from clopt._adapters import built_in
@@ -137,7 +138,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     main_layer = OUTPUT_LAYERS[0 if cpu else 1]
     image = (max(512 // by, 1),) * 2
     clips, int8 = {"max_grad_norm": 1.0}, {"state_dtype": "int8"}
-    offloaded: Any = {"through": "offload"}
+    offloaded = partial(Step, shapes=model, through="offload")
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
     matrices = tuple(shape for shape in model[2:] if len(shape) == 2)
     return {
@@ -197,11 +198,9 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Step("clopt.tinygrad AdamW", model, through="tinygrad"),
         ],
         "offload": [
-            Step("offloaded AdamW", model, through="offload"),
-            Step(
-                "offloaded AdamW in 7 bytes", model, "AdamW", SEVEN_BYTES, "bfloat16", **offloaded
-            ),
-            Step("offloaded AdamW, int4", model, options={"state_dtype": "int4"}, **offloaded),
+            offloaded("offloaded AdamW"),
+            offloaded("offloaded AdamW in 7 bytes", options=SEVEN_BYTES, dtype="bfloat16"),
+            offloaded("offloaded AdamW, int4", options={"state_dtype": "int4"}),
             Iteration("offloaded Llama", LONG_LLAMA.shrunk(by), TWO_BYTES, "bfloat16"),
         ],
         "formats": [

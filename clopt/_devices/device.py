@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from clopt._devices.profile import Profile
 from clopt._errors import Error
 from clopt._programs.source import Source
+
+if TYPE_CHECKING:
+    from clopt._devices.cards.lanes import Lanes
 
 # Handles that only their device looks into.
 Buffer: TypeAlias = Any
@@ -31,53 +34,10 @@ class Launch(NamedTuple):
     commands: Sequence[Command]
 
 
-class Window(NamedTuple):
-    """The part of a buffer that one launch uses."""
-
-    buffer: Buffer
-    start: int
-    nbytes: int
-    is_written: bool
-
-
-class Lanes(ABC):
-    """Side streams, for launches whose buffers are in host memory. See `cards/lanes.py`."""
-
-    streams: Sequence[int]
-
-    @property
-    @abstractmethod
-    def nbytes(self) -> int:
-        """How large the windows of one launch should be, in all."""
-
-    @abstractmethod
-    def is_remote(self, buffer: Buffer) -> bool:
-        """Whether the buffer is in host memory."""
-
-    @abstractmethod
-    def launch(
-        self,
-        program: Program,
-        name: str,
-        sizes: tuple[int, int],
-        windows: Sequence[Window],
-        empty: Callable[[int], Buffer],
-    ) -> tuple[Launch, list[Buffer]] | None:
-        """As `Device.launch`, on the next lane. It also returns a buffer for each window's copy."""
-
-    @abstractmethod
-    def fork(self) -> None:
-        """Make the lanes wait for all that is enqueued on the device."""
-
-    @abstractmethod
-    def join(self) -> None:
-        """Make the device's later work wait for the lanes."""
-
-
 class Device(ABC):
     """Work runs in the order in which it is enqueued."""
 
-    lanes: Lanes | None = None  # for an optimizer whose state is offloaded
+    lanes: "Lanes | None" = None  # for an optimizer whose state is offloaded
 
     def __init__(self, name: str, profile: Profile, context: object) -> None:
         """Devices with the same `context` reach the same memory."""

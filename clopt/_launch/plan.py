@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clopt._devices.device import Buffer, Command, Device, Lanes, Launch, Program
+from clopt._devices.cards.lanes import Lanes
+from clopt._devices.device import Buffer, Command, Device, Launch, Program
 from clopt._devices.profile import Profile, power_of_two_within
 from clopt._dtypes import DType
 from clopt._errors import DeviceError

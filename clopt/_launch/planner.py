@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clopt._devices.device import Window
+from clopt._devices.cards.lanes import Window
 from clopt._launch.kernel import SLOT_BITS, Kernel
-from clopt._tensors.arena import STATE_ALIGNMENT
+from clopt._tensors.arena import state_alignment
 from clopt._tensors.view import Memory, View
 
 _FIRST_LAUNCH = 2**24  # elements that keep a fast GPU busy while the host enqueues the next launch
@@ -55,11 +55,9 @@ class Table:
         """
         for k, window in self.windows.items():
             operand, (buffer, offset) = self._kernel.operands[k], memory[k]
-            alignment = STATE_ALIGNMENT * operand.itemsize if operand.per == 1 else 1
-            if (
-                buffer != window.buffer
-                or not 0 <= offset - window.start - window.nbytes < alignment
-            ):
+            gap = offset - window.start - window.nbytes
+            is_padding = 0 <= gap < state_alignment(operand.itemsize, operand.per)
+            if buffer != window.buffer or not is_padding:
                 return False
         return True
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -75,12 +76,6 @@ class Param:
     def nbytes(self) -> int:
         return sum(array.nbytes for array, _ in self.arrays.values() if array.dtype != COUNTER)
 
-    @property
-    def lacking_bytes(self) -> int:
-        """What `allocate` would add."""
-        held = {(key, array) for key, (array, _) in self.arrays.items()}
-        return sum(array.nbytes for key, array in self.wanted() if (key, array) not in held)
-
     def wanted(self) -> Iterator[tuple[str, StateArray]]:
         layout = self.weight.layout
         yield "counter", StateArray(COUNTER, (), ())
@@ -91,9 +86,14 @@ class Param:
 
 
 def allocate(
-    params: Iterable[Param], zeros: Callable[[StateArray, int], Buffer], profile: Profile
+    params: Iterable[Param],
+    zeros: Callable[[StateArray, int], Buffer],
+    profile: Profile,
+    allocating: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> None:
     """Give params the memory that they lack. Alike arrays of many tensors share an arena.
+
+    `zeros` and `allocating` are as a `Backend`'s `allocate` and `allocating`.
 
     tinygrad's own checkpoints hold the arenas as they are, so their order and padding are fixed.
     """
@@ -106,14 +106,15 @@ def allocate(
                 param.arrays[key] = had[key]
             else:
                 lacking[key, array.dtype, array.per].append((param, array))
-    for (key, dtype, per), requests in lacking.items():
-        views = arena.pack(
-            [array.nbytes for _, array in requests],
-            partial(zeros, requests[0][1]),
-            profile.max_buffer,
-            alignment=dtype.itemsize
-            * (arena.STATE_ALIGNMENT if per <= 1 and dtype != COUNTER else 1),
-            span=per and profile.piece // per * dtype.itemsize,
-        )
-        for (param, array), view in zip(requests, views, strict=True):
-            param.arrays[key] = array, view
+    with allocating(sum(array.nbytes for requests in lacking.values() for _, array in requests)):
+        for (key, dtype, per), requests in lacking.items():
+            size = dtype.itemsize
+            views = arena.pack(
+                [array.nbytes for _, array in requests],
+                partial(zeros, requests[0][1]),
+                profile.max_buffer,
+                alignment=size if dtype == COUNTER else arena.state_alignment(size, per),
+                span=per and profile.piece // per * size,
+            )
+            for (param, array), view in zip(requests, views, strict=True):
+                param.arrays[key] = array, view

@@ -1,6 +1,6 @@
 """An optimizer's weights, groups and state, and the changes that they can go through."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -178,9 +178,8 @@ class Params:
         notice = partial(self.owner.state_changed, list(entries))
         self.commit([*writes, swap, *extra_actions, notice])
 
-    def _allocate(self, params: Collection[Param]) -> None:
-        with self.backend.allocating(sum(param.lacking_bytes for param in params)):
-            allocate(params, self.backend.allocate, self.device.profile)
+    def _allocate(self, params: Iterable[Param]) -> None:
+        allocate(params, self.backend.allocate, self.device.profile, self.backend.allocating)
 
     def _describe(self, label: str, array: object) -> Tensor:
         weight = describe(self.device, label, array, writes=True)

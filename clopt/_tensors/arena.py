@@ -6,7 +6,11 @@ from clopt._devices.device import Buffer
 from clopt._tensors.view import View
 
 ALIGNMENT = 128  # bytes: a GPU's cache line, and the widest vector that a kernel loads
-STATE_ALIGNMENT = 16  # entries, for state that has one for each element
+
+
+def state_alignment(itemsize: int, per: int) -> int:
+    """In bytes, for arrays of state in which `per` elements share an entry."""
+    return itemsize * (16 if per <= 1 else 1)
 
 
 def pack(

@@ -179,7 +179,7 @@ def test_gradient_release(stream, name):
 
 def test_a_window_holds_no_state_of_a_weight_that_is_left_out(driver, monkeypatch):
     """Another lane might be updating that, and the copy back would undo it."""
-    launches = counted(monkeypatch, lanes.CardLanes, "launch")
+    launches = counted(monkeypatch, lanes.Lanes, "launch")
     shapes = [(9,), (3,), (9,), (5,), (900,)]
     params, _alive = make("cpu", shapes=shapes, offload=True, gradient_release=True)
     sum(params[k].sum() for k in (1, 4, 3, 2, 0)).backward()

@@ -138,7 +138,7 @@ def test_a_sabotaged_amd_card_is_refused(rocm, passes, monkeypatch, plant):
 def test_a_card_whose_lanes_do_not_wait_is_offloaded_through_copies(
     rocm, passes, monkeypatch, dropped
 ):
-    monkeypatch.setattr(lanes.CardLanes, dropped, lambda *_: None)
+    monkeypatch.setattr(lanes.Lanes, dropped, lambda *_: None)
     rocm.eager_lanes = dropped == "fork"
     (weight := torch.ones(3, requires_grad=True)).grad = torch.ones(3)
     (optimizer := clopt.torch.SGD([weight], 0.5, offload=True)).step()

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from functools import partial
 from itertools import accumulate, cycle, product
+from typing import NamedTuple
 
 from clopt._devices.cards.card import Block, Card
-from clopt._devices.device import Buffer, Command, Event, Lanes, Launch, Program, Window
+from clopt._devices.device import Buffer, Command, Event, Launch, Program
 from clopt._devices.profile import power_of_two_within
 
 COUNT = 4
@@ -21,7 +22,16 @@ _SHARE = 16  # Between those, a lane takes this fraction of the state.
 _ALIGNMENT = 256
 
 
-class CardLanes(Lanes):
+class Window(NamedTuple):
+    """The part of a buffer that one launch uses."""
+
+    buffer: Buffer
+    start: int
+    nbytes: int
+    is_written: bool
+
+
+class Lanes:
     def __init__(self, card: Card, streams: Sequence[int], current: Callable[[], int]) -> None:
         """`current` gives the framework's current stream."""
         self._card, self.streams, self._current = card, streams, current
@@ -32,6 +42,7 @@ class CardLanes(Lanes):
 
     @property
     def nbytes(self) -> int:
+        """How large the windows of one launch should be, in all."""
         return power_of_two_within(min(max(self.pinned_bytes // _SHARE, LEAST_BYTES), MOST_BYTES))
 
     def is_remote(self, buffer: Buffer) -> bool:
@@ -45,6 +56,7 @@ class CardLanes(Lanes):
         windows: Sequence[Window],
         empty: Callable[[int], Buffer],
     ) -> tuple[Launch, list[Buffer]] | None:
+        """As `Device.launch`, on the next lane. It also returns a buffer for each window's copy."""
         stream = next(self._turns)
         if (launch := self._card.launch(program, name, *sizes, c_void_p(stream))) is None:
             return None
@@ -63,13 +75,14 @@ class CardLanes(Lanes):
         return launch._replace(commands=[*before, *launch.commands, *after]), [*copies]
 
     def fork(self) -> None:
+        """Make the lanes wait for all that is enqueued on the current stream."""
         self._origins.add(origin := self._current())
         event = self._card.record(origin)
         for stream in self.streams:
             self._card.follow(event, stream)
 
     def join(self, ends: Sequence[Event] = ()) -> None:
-        """With `ends`, it waits only for those events."""
+        """Make later work wait for the lanes, or with `ends`, only for those events."""
         # The gradients' memory goes back to the stream that made them, which need not be this one.
         for event, stream in product(ends or self.ends(), {self._current(), *self._origins}):
             self._card.follow(event, stream)

@@ -30,7 +30,7 @@ class Pinned(OnStream):
         vendor = VENDORS[where.type]
         streams = [vendor.urgent_stream(where) for _ in range(lanes.COUNT)]
         current = partial(vendor.current_stream, where)
-        self._lanes = self.device.lanes = lanes.CardLanes(self._card, streams, current)
+        self._lanes = self.device.lanes = lanes.Lanes(self._card, streams, current)
         # For each bucket whose update may be under way: its gradients, and events for its start.
         self._waiting: deque[tuple[object, list[Event]]] = deque()
 

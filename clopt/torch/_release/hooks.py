@@ -141,7 +141,8 @@ class Release:
         return self._step
 
     def _update_bucket(self, step: _Step) -> None:
-        _at_end_of_backward(self._optimizer._join_buckets)
+        if self._optimizer._settings["offload"]:  # Only then can an update outlast the pass.
+            _at_end_of_backward(self._optimizer._join_buckets)
         step.options, step.ending = step.options if step.updated else self._options(), False
         self._optimizer._step_bucket(params := list(step.bucket.values()))
         step.states |= {id(param): self._state_versions(param) for param in params}
