@@ -33,6 +33,7 @@ def launch_everything():
     long_and_interleaved = [np.ones((4100, 2), "f"), np.ones((2, 3, 4), "f").transpose(2, 0, 1)]
     optimizer = clopt.Muon(long_and_interleaved, stacked=True)
     optimizer.step([np.ones_like(p) for p in long_and_interleaved])
+    clopt.Muon(wide := [device(np.ones((256, 512)))]).step(clopt.zeros_like(wide))
     clopt.AdamW(params, caution=True).step(clopt.zeros_like(params))
     for dtype, storage in list(FORMATS.values())[2:]:
         params = [device(np.ones((4, 4)), dtype)]

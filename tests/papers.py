@@ -104,10 +104,9 @@ def ScheduleFreeAdamW(y, g, s, t, lr, betas=(0.9, 0.999), eps=1e-8, weight_decay
 
 def orthogonalize(x, ns_steps=5, ns_coefficients=(3.4445, -4.775, 2.0315), eps=1e-7):
     """By what the iteration does to each singular value, and so with no product of its own."""
-    a, b, c = ns_coefficients
     u, values, vt = np.linalg.svd(np.reshape(x, (len(x), -1)), full_matrices=False)
     values = values / max(norm(values), eps)
-    for _ in range(ns_steps):
+    for a, b, c in np.broadcast_to(ns_coefficients, (ns_steps, 3)):
         values = a * values + b * values**3 + c * values**5
     return (u * values @ vt).reshape(x.shape)
 

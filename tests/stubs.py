@@ -12,7 +12,7 @@ import clopt.tinygrad
 import clopt.torch
 from clopt._adapters import built_in
 from clopt._params.groups import COMMON, GLOBAL
-from clopt._rules.declare import Choice, Count, HyperOrNone, Stacking
+from clopt._rules.declare import Choice, Count, HyperOrNone, Stacking, Triples
 from clopt._tinygrad.spellings import _own_defaults
 from clopt.torch._keywords import SWITCHES, positional_names
 
@@ -89,6 +89,8 @@ def keywords(kind, number="float"):
             found[name] = type_of(None, number), hyper.default
         elif isinstance(hyper, Stacking):
             found[name] = "bool | None", hyper.default
+        elif isinstance(hyper, Triples):
+            found[name] = f"Sequence[{number}] | Sequence[Sequence[{number}]]", hyper.default
         elif isinstance(hyper, Count):
             found[name] = "int", hyper.default
         elif isinstance(hyper, Choice):

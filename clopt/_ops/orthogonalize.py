@@ -17,7 +17,8 @@ from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._ops import norm
+from clopt._ops import iteration, norm
+from clopt._ops.iteration import Triple
 from clopt._ops.norm import Partials
 from clopt._ops.products import Buffers, Products, Stack
 from clopt._tensors.layout import Layout, dense_strides, dims_of, layout_of
@@ -28,8 +29,7 @@ _MAX_PER_MATRIX = 2**31  # Kernels index it in 32 bits.
 
 
 class Settings(NamedTuple):
-    steps: int
-    coefficients: tuple[float, float, float]
+    triples: tuple[Triple, ...]  # the coefficients of each iteration
     eps: float
 
 
@@ -50,6 +50,10 @@ class Matrix(NamedTuple):
         """Its length and width when it is tall. cuBLAS is six times slower on other sizes."""
         width, length = sorted(side + -side % 8 for side in (self.majors, self.minors))
         return length, width
+
+    @property
+    def is_long(self) -> bool:
+        return iteration.gains_by_runs(*self.padded)
 
 
 class Matrices(NamedTuple):
@@ -107,6 +111,10 @@ class Batch(NamedTuple):
         return sum(w.sizes[0] for w in self.weights), sum(w.sizes[1] for w in self.weights)
 
     @property
+    def is_long(self) -> bool:
+        return self.weights[0].each.is_long
+
+    @property
     def stacks(self) -> list[Stack]:
         stacks, tall, square = [], 0, 0
         for (length, width), alike in groupby(self.weights, lambda weight: weight.each.padded):
@@ -122,13 +130,17 @@ class Batch(NamedTuple):
 
 
 def batches(weights: Sequence[Matrices], room: tuple[int, int], enough: int) -> list[Batch]:
-    """Batches that fit in `room`, or hold one weight. Each ends once it has `enough` elements."""
+    """Batches that fit in `room`, or hold one weight. Each ends once it has `enough` elements.
+
+    Long matrices take other products than the rest, and so have batches of their own.
+    """
     found: list[Batch] = []
     tall = square = 0
-    for index in sorted(range(len(weights)), key=lambda k: weights[k].each.padded, reverse=True):
+    kinds = [(weight.each.is_long, weight.each.padded) for weight in weights]
+    for index in sorted(range(len(weights)), key=kinds.__getitem__, reverse=True):
         more_tall, more_square = weights[index].sizes
         fits = tall + more_tall <= room[0] and square + more_square <= room[1]
-        if not (found and fits and tall < enough):
+        if not (found and fits and tall < enough and found[-1].is_long == kinds[index][0]):
             found.append(Batch([], []))
             tall = square = 0
         found[-1].members.append(index)
@@ -212,18 +224,22 @@ def add_iteration(
     settings: Settings,
 ) -> list[View]:
     """Add the iterations for a batch that is in `buffers.target`. Returns the results' views."""
-    _add_arranging(plan, buffers, batch, factors, inward=True)
-    for _ in range(settings.steps):
-        products.add(plan, batch.stacks, buffers, settings.coefficients)
+    dtype = buffers.dtype
+    of_runs = products.dtype_of_runs(dtype) if batch.is_long else None
+    buffers = buffers._replace(dtype=of_runs or dtype)
+    _add_arranging(plan, buffers, dtype, batch, factors, inward=True)
+    for run in iteration.runs(settings.triples, of_runs):
+        products.add(plan, batch.stacks, buffers, list(iteration.products_of(run)))
         buffers = buffers._replace(source=buffers.target, target=buffers.source)
-    _add_arranging(plan, buffers, batch, factors, inward=False)
-    return batch.places(buffers.target, buffers.dtype)
+    _add_arranging(plan, buffers, dtype, batch, factors, inward=False)
+    return batch.places(buffers.target, dtype)
 
 
 def _add_arranging(
-    plan: Plan, buffers: Buffers, batch: Batch, factors: Sequence[View], inward: bool
+    plan: Plan, buffers: Buffers, dtype: DType, batch: Batch, factors: Sequence[View], inward: bool
 ) -> None:
-    side, dtype = _side(plan.profile, buffers.dtype), buffers.dtype
+    """`dtype` is that of the dense forms."""
+    side = _side(plan.profile, dtype)
     jobs: dict[bool, list[Job]] = {False: [], True: []}
     tall_at, remaining_factors = 0, iter(factors)
     for weight, place in zip(batch.weights, batch.places(buffers.target, dtype), strict=True):
@@ -236,7 +252,7 @@ def _add_arranging(
             jobs[matrix.run != matrix.minors].append(Job(tiles, views, fields))
             tall_at += length * width
     for interleaved, alike in jobs.items():
-        kernel = _arranging(plan.profile, dtype, inward, interleaved)
+        kernel = _arranging(plan.profile, dtype, buffers.dtype, inward, interleaved)
         plan.add(kernel, alike, max(plan.profile.piece // side**2, 1))
 
 
@@ -246,9 +262,12 @@ def _side(profile: Profile, dtype: DType) -> int:
 
 
 @lru_cache(64)
-def _arranging(profile: Profile, dtype: DType, inward: bool, interleaved: bool) -> Kernel:
+def _arranging(
+    profile: Profile, dtype: DType, tall: DType, inward: bool, interleaved: bool
+) -> Kernel:
     stored, side = C_TYPES[dtype], _side(profile, dtype)
-    context = {"stored": stored, "side": side, "inward": inward, "interleaved": interleaved}
+    context: dict[str, object] = {"side": side, "inward": inward, "interleaved": interleaved}
+    context |= {"read": dtype if inward else tall, "stored": tall if inward else dtype}
     return Kernel(
         "matrices/arrange.cl.j2",
         "make_tall" if inward else "make_dense",

@@ -9,17 +9,18 @@ import numpy as np
 
 from clopt._devices.device import Buffer, Device
 from clopt._devices.profile import Profile, Shape, power_of_two_within
-from clopt._dtypes import BFLOAT16, C_TYPES, FLOAT32, DType, arithmetic
+from clopt._dtypes import BFLOAT16, C_TYPES, FLOAT16, FLOAT32, DType, arithmetic
 from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
+from clopt._ops.iteration import Place, Product
 from clopt._tensors.view import View
 
 # Multiply-adds in one launch. Windows resets a GPU that is busy for 2 s, and a laptop's does so
 # many in a third of one. Tensor cores are over 32 times as fast.
 _MAX_PER_LAUNCH = 2**35
 # Rows that one work-group sums. A longer matrix is shared out, as its few tiles would fill no GPU.
-_RUN = 4096
+_PART = 4096
 
 
 class Stack(NamedTuple):
@@ -39,49 +40,70 @@ class Buffers(NamedTuple):
     gram: Buffer
     polynomial: Buffer
 
+    def at(self, place: Place, stack: Stack) -> tuple[Buffer, int]:
+        """The buffer that has this stack's matrices of a place, and how many elements precede."""
+        return {
+            "source": (self.source, stack.tall_at),
+            "target": (self.target, stack.tall_at),
+            "gram": (self.gram, stack.square_at),
+            "polynomial": (self.polynomial, stack.square_at),
+            "spare": (self.target, stack.tall_at),
+            "second_spare": (self.target, stack.tall_at + stack.matrices * stack.width**2),
+        }[place]
+
 
 class Products:
-    """A framework that has faster products than these overrides all three methods."""
+    """A framework that has faster products than these overrides the public methods."""
 
     def dtype(self, profile: Profile, wide: DType) -> DType:
         """The dtype in which to keep the matrices of a rule whose arithmetic is `wide`."""
         fits = profile.max_group >= 128 and not profile.serial
         return BFLOAT16 if profile.tensor_cores and fits and wide == FLOAT32 else wide
 
+    def dtype_of_runs(self, dtype: DType) -> DType | None:
+        """The dtype, of the same size, for runs of several iterations. bfloat16 is too coarse."""
+        return FLOAT16 if dtype == BFLOAT16 else dtype
+
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         return device.zeros(nbytes)
 
     def add(
-        self, plan: Plan, stacks: Sequence[Stack], buffers: Buffers, coefficients: Sequence[float]
+        self, plan: Plan, stacks: Sequence[Stack], buffers: Buffers, products: Sequence[Product]
     ) -> None:
-        """One iteration: target = X (a + b A + c A A), where A = X' X."""
-        tile = _tile(plan.profile, buffers.dtype)
-        gram, polynomial, apply = _kernels(plan.profile, buffers.dtype)
-        abc = View((plan.device.constant(np.array(coefficients, gram.arithmetic)),))
-        grams, sums, polynomials, applies = [], [], [], []
-        for count, length, width, tall_at, square_at in stacks:
-            source, target, a, b = (
-                View((buffer,), at * buffers.dtype.itemsize)
-                for buffer, at in zip(buffers[1:], [tall_at] * 2 + [square_at] * 2, strict=True)
-            )
-            run = max(_RUN, 2 * width)  # So the parts' results fit in the target, which is free.
-            parts = -(-length // run)
-            tall = {"length": length, "width": width, "run": run, "parts": parts}
-            down, across = (-(-side // tile.side) for side in (length, width))
-            triangle = count * across * (across + 1) // 2
-            views = {"left": source, "out": target if parts > 1 else a}
-            grams.append(Job(triangle * parts, views, tall))
-            sums.append(Job(count * width**2 * (parts > 1), {"left": target, "out": a}, tall))
-            views = {"left": a, "out": b, "coefficients": abc}
-            polynomials.append(Job(triangle, views, tall | {"length": width, "parts": 1}))
-            views = {"left": source, "right": b, "out": target}
-            applies.append(Job(count * down * across, views, tall))
-        widest = max(stack.width for stack in stacks)
-        deepest = max(min(job.fields["length"], job.fields["run"]) for job in grams)
-        plan.add(gram, grams, _tiles_per_launch(tile, deepest))
-        plan.add(_adding(plan.profile, buffers.dtype), sums)
-        plan.add(polynomial, polynomials, _tiles_per_launch(tile, widest))
-        plan.add(apply, applies, _tiles_per_launch(tile, widest))
+        """Add these products for every matrix of the stacks."""
+        for product in products:
+            _add_product(plan, stacks, buffers, product)
+
+
+def _add_product(plan: Plan, stacks: Sequence[Stack], buffers: Buffers, product: Product) -> None:
+    kind, tile = product.kind, _tile(plan.profile, buffers.dtype)
+    kernel, constants = _kernel(plan.profile, buffers.dtype, kind), {}
+    if product.coefficients:
+        numbers = np.array(product.coefficients, kernel.arithmetic)
+        constants["coefficients"] = View((plan.device.constant(numbers),))
+    jobs, sums, deepest = [], [], 0
+    for stack in stacks:
+        count, width = stack.matrices, stack.width
+        places: tuple[Place, ...] = product.left, product.right, product.out, "target"
+        left, right, out, target = (_view(buffers, place, stack) for place in places)
+        length = stack.length if product.left == "source" else width
+        part = max(_PART, 2 * width)  # So the parts' results fit in the target, which is free.
+        parts = -(-length // part) if kind == "gram" else 1
+        fields = {"length": length, "width": width, "part": part, "parts": parts}
+        down, across = (-(-side // tile.side) for side in (length, width))
+        tiles = down * across if kind == "apply" else parts * across * (across + 1) // 2
+        views = {"left": left, "right": right, "out": target if parts > 1 else out, **constants}
+        jobs.append(Job(count * tiles, views, fields))
+        if parts > 1:
+            sums.append(Job(count * width**2, {"left": target, "out": out}, fields))
+        deepest = max(deepest, min(length, part) if kind == "gram" else width)
+    plan.add(kernel, jobs, _tiles_per_launch(tile, deepest))
+    plan.add(_adding(plan.profile, buffers.dtype), sums)
+
+
+def _view(buffers: Buffers, place: Place, stack: Stack) -> View:
+    buffer, start = buffers.at(place, stack)
+    return View((buffer,), start * buffers.dtype.itemsize)
 
 
 class _Tile(NamedTuple):
@@ -95,7 +117,7 @@ class _Tile(NamedTuple):
 
 def _tile(profile: Profile, dtype: DType) -> _Tile:
     size = dtype.itemsize
-    if dtype == BFLOAT16:
+    if size == 2:
         # Three stages of 32 would be all of 48 KiB, and NVIDIA's OpenCL keeps a few bytes of that.
         return _Tile("tensor_cores", Shape(128, 4), 128, 16, 5 * 2 * 128 * 16 * size, stages=5)
     if profile.serial:
@@ -107,28 +129,25 @@ def _tile(profile: Profile, dtype: DType) -> _Tile:
     return _Tile("portable", Shape(across**2, 4), side, depth, (2 * side + 4) * depth * size)
 
 
-@lru_cache(64)
-def _kernels(profile: Profile, dtype: DType) -> tuple[Kernel, Kernel, Kernel]:
+@lru_cache(256)
+def _kernel(profile: Profile, dtype: DType, kind: str) -> Kernel:
     tile, stored = _tile(profile, dtype), C_TYPES[dtype]
-    context = {"stored": stored, "tile": tile.side, "depth": tile.depth, "stages": tile.stages}
-
-    def kernel(name: str, *more: Operand) -> Kernel:
-        return Kernel(
-            f"matrices/{tile.template}.cl.j2",
-            name,
-            arithmetic(dtype),
-            tile.shape,
-            1,
-            (Operand("left", stored), *more, Operand("out", stored, writes=True)),
-            ("length", "width", "run", "parts"),
-            context=(*context.items(), ("symmetric", name != "apply")),
-            tile_bytes=tile.nbytes,
-        )
-
-    return (
-        kernel("gram"),
-        kernel("polynomial", Operand("coefficients", "scalar")),
-        kernel("apply", Operand("right", stored)),
+    operands = [Operand("left", stored), Operand("out", stored, writes=True)]
+    if kind == "polynomial":
+        operands.append(Operand("coefficients", "scalar"))
+    elif kind != "gram":
+        operands.append(Operand("right", stored))
+    context = {"stored": dtype, "tile": tile.side, "depth": tile.depth, "stages": tile.stages}
+    return Kernel(
+        f"matrices/{tile.template}.cl.j2",
+        kind,
+        arithmetic(dtype),
+        tile.shape,
+        1,
+        tuple(operands),
+        ("length", "width", "part", "parts"),
+        context=(*context.items(), ("symmetric", kind != "apply")),
+        tile_bytes=tile.nbytes,
     )
 
 
@@ -142,7 +161,7 @@ def _adding(profile: Profile, dtype: DType) -> Kernel:
         1024,
         (Operand("left", stored), Operand("out", stored, writes=True)),
         ("width", "parts"),
-        context=(("stored", stored),),
+        context=(("stored", dtype),),
     )
 
 

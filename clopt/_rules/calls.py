@@ -13,11 +13,18 @@ ARGUMENT, RESULT = "_argument", "_orthogonal"
 class Iteration(NamedTuple):
     """The call's further arguments. Each is a number, or a hyperparameter's name."""
 
-    steps: float | str = 5
-    a: float | str = 3.4445
-    b: float | str = -4.775
-    c: float | str = 2.0315
-    eps: float | str = 1e-7
+    steps: float | str
+    coefficients: tuple[float | str, ...]  # a, b and c, either once or for each step
+    eps: float | str
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            each for each in (self.steps, *self.coefficients, self.eps) if isinstance(each, str)
+        ]
+
+
+_DEFAULTS = 5, 3.4445, -4.775, 2.0315, 1e-7
 
 
 class Call(NamedTuple):
@@ -57,10 +64,11 @@ def call_in(tokens: Sequence[Token]) -> Call | None:
         raise name.error("orthogonalize() can be called only once in a rule")
     if list(assigned(argument)):
         raise name.error("orthogonalize() cannot assign in its argument; do that on the line above")
-    if not names(argument) or len(more) > len(Iteration._fields):
-        others = ", ".join(Iteration._fields)
-        raise name.error(f"orthogonalize() takes the elements, and then perhaps {others}")
-    iteration = Iteration(*(_setting(name, each) for each in more))
+    if not names(argument) or (len(more) > len(_DEFAULTS) and len(more) % 3 != 2):
+        raise name.error("orthogonalize() takes the elements, and then perhaps steps, a, b, c, eps")
+    given = [_setting(name, each) for each in more]
+    steps, *coefficients, eps = [*given, *_DEFAULTS[len(given) :]]
+    iteration = Iteration(steps, tuple(coefficients), eps)
     after = [*tokens[start:index], name._replace(text=RESULT), *tokens[end + 1 :]]
     return Call(name, tokens[:start], argument, iteration, after)
 

@@ -4,9 +4,11 @@ import inspect
 import math
 import re
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
+
+import numpy as np
 
 from clopt import _checks
 
@@ -71,6 +73,34 @@ class Hyper:
         intervals = [self.within] * length if isinstance(self.within, str) else self.within
         members = enumerate(zip(value, self.default, intervals, strict=True))
         return tuple(_optional(f"{name}[{k}]", *member) for k, member in members)
+
+    def _members(self, name: str, value: Any) -> dict[str, Any]:
+        """What a template knows of a checked value, by name."""
+        if not isinstance(self.default, tuple):
+            return {name: value}
+        stem = name.removesuffix("s") if len(name) > 3 else name  # betas, but eps
+        return {f"{stem}{k}": member for k, member in enumerate(value, 1)}
+
+
+class Triples(Hyper):
+    """Three numbers, or a sequence of such triples. Jinja sees a list of all the numbers' names."""
+
+    def _type(self) -> Any:
+        return Sequence[float] | Sequence[Sequence[float]]
+
+    def _checked(self, name: str, value: Any) -> Any:
+        check = super()._checked
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            value = tuple(value)
+            if value and all(np.ndim(each) for each in value):
+                return tuple(check(f"{name}[{k}]", each) for k, each in enumerate(value))
+        return check(name, value)
+
+    def _members(self, name: str, value: Any) -> dict[str, Any]:
+        members = super()._members(name, value)
+        if np.ndim(value[0]):
+            members = {f"{n}_{k}": x for n, xs in members.items() for k, x in enumerate(xs, 1)}
+        return members | {name: tuple(members)}
 
 
 class HyperOrNone(Hyper):
@@ -182,7 +212,7 @@ class Declaration:
                     raise TypeError(f"{self.name}: kernels cannot use the name {name!r}; rename it")
         defaults = {name: hyper.default for name, hyper in self.hyperparameters.items()}
         known = self.members(defaults)
-        if len(known) < sum(len(d) if isinstance(d, tuple) else 1 for d in defaults.values()):
+        if len(known) < sum(len(h._members(n, h.default)) for n, h in self.hyperparameters.items()):
             raise TypeError(
                 f"{self.name}: a hyperparameter has the name of a tuple's member, as beta1 has "
                 "beside betas; rename it"
@@ -216,18 +246,14 @@ class Declaration:
         """Each hyperparameter's value, with tuples taken apart."""
         members: dict[str, Any] = {}
         for name, hyper in self.hyperparameters.items():
-            if isinstance(hyper.default, tuple):
-                stem = name.removesuffix("s") if len(name) > 3 else name  # betas, but eps
-                members |= {f"{stem}{k}": value for k, value in enumerate(options[name], 1)}
-            else:
-                members[name] = options[name]
+            members |= hyper._members(name, options[name])
         return members
 
     def numbers(self, options: Mapping[str, Any]) -> dict[str, float]:
         """Every number that a rule may use. They are derived here, in double precision."""
         numbers: dict[str, float] = {}
         for name, value in (self.members(options) | {"ema_decay": options["ema_decay"]}).items():
-            if not isinstance(value, bool | str):
+            if not isinstance(value, bool | str | tuple):
                 number = numbers[name] = math.nan if value is None else value
                 numbers[f"one_minus_{name}"] = 1 - number
                 numbers[f"log_{name}"] = math.log(number) if number > 0 else _LEAST_LOG

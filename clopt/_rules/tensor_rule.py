@@ -15,7 +15,7 @@ from clopt._programs import render
 from clopt._rules import parse
 from clopt._rules.axes import LINES
 from clopt._rules.calls import Iteration
-from clopt._rules.declare import C_WORDS, Choice, Declaration, Level
+from clopt._rules.declare import C_WORDS, Choice, Declaration, Level, Triples
 from clopt._rules.order import require_order
 from clopt._rules.parse import Reduction, Section
 from clopt._rules.statements import assigns_existing
@@ -25,7 +25,7 @@ from clopt._tensors.layout import Layout
 class Structure(NamedTuple):
     """What of a group's options is more than a number."""
 
-    flags: tuple[tuple[str, bool | str | None], ...]  # A number is on unless it is 0 or None.
+    flags: tuple[tuple[str, object], ...]  # A number is on unless it is 0 or None.
     averages: bool
     master_bits: int
     stochastic_rounding: bool
@@ -37,7 +37,7 @@ class Structure(NamedTuple):
 def structure_of(declaration: Declaration, options: Mapping[str, Any]) -> Structure:
     """The rate must be a number. That it is 0 is an ordinary point of a schedule."""
     members, declared = declaration.members(options), declaration.hyperparameters
-    choices = [name for name in declared if isinstance(declared[name], Choice)]
+    choices = [name for name in declared if isinstance(declared[name], Choice | Triples)]
     return Structure(
         tuple((n, v if n in choices else bool(v)) for n, v in members.items() if n != "lr"),
         options["ema_decay"] is not None,
@@ -193,8 +193,8 @@ def _require_iterable(section: Section, structure: Structure, matrix: bool) -> N
             f"{section.where}: a tensor of fewer than two axes cannot be orthogonalized; "
             "put this under {% if matrix %}"
         )
-    for name in section.iteration or ():
-        if isinstance(name, str) and name not in dict(structure.flags):
+    for name in section.iteration.names if section.iteration else ():
+        if name not in dict(structure.flags):
             raise BuildError(
                 f"{section.where}: orthogonalize() takes a number or the name of a hyperparameter "
                 f"other than lr, not {name!r}"
@@ -242,9 +242,13 @@ def settings_of(iteration: Iteration, members: Mapping[str, Any]) -> Settings:
             (given, members[given]) if isinstance(given, str) else ("orthogonalize's number", given)
         )
 
-    a, b, c = (_checks.number(*value(each)) for each in iteration[1:4])
+    numbers = [_checks.number(*value(each)) for each in iteration.coefficients]
+    triples = tuple(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
     steps = _checks.whole(*value(iteration.steps), "[0, 100)")
-    return Settings(steps, (a, b, c), _checks.number(*value(iteration.eps), _checks.NOT_NEGATIVE))
+    if len(triples) not in (1, steps):
+        raise ValueError(f"orthogonalize() has {steps} steps, and coefficients for {len(triples)}")
+    eps = _checks.number(*value(iteration.eps), _checks.NOT_NEGATIVE)
+    return Settings(triples * (steps // len(triples)), eps)
 
 
 def possible_states(
@@ -252,8 +256,9 @@ def possible_states(
 ) -> Iterator[frozenset[str]]:
     """The states that a weight's rule would have with one flag changed, with none, or with all."""
     flags = dict(structure.flags)
-    edits = [{name: not value} for name, value in flags.items()]
-    for edit in [*edits, dict.fromkeys(flags, False), dict.fromkeys(flags, True)]:
+    switches = [name for name, value in flags.items() if not isinstance(value, tuple)]
+    edits = [{name: not flags[name]} for name in switches]
+    for edit in [*edits, dict.fromkeys(switches, False), dict.fromkeys(switches, True)]:
         other = structure._replace(flags=tuple((flags | edit).items()), averages=False)
         try:
             rule = tensor_rule(declaration, other, layout.dtype, len(layout.shape) >= 2)

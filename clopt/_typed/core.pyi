@@ -317,7 +317,7 @@ class Muon(muon.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-07,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw", "tinygrad"] | None = None,

@@ -346,7 +346,7 @@ class Muon(TinygradOptimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.1,
         ns_steps: int = 5,
-        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
         nesterov: bool = True,
         device: str | None = None,
         fused: bool | None = None,

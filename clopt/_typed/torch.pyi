@@ -401,7 +401,11 @@ class Muon(TorchOptimizer):
         weight_decay: float | Tensor = 0.1,
         momentum: float | Tensor = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float | Tensor] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float | Tensor] | Sequence[Sequence[float | Tensor]] = (
+            3.4445,
+            -4.775,
+            2.0315,
+        ),
         eps: float | Tensor = 1e-07,
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw", "tinygrad"] | None = None,

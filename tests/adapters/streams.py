@@ -239,7 +239,7 @@ class OnTheCpu:
         monkeypatch.setattr(backend.TorchStream, "_mark_used", mark_used)
         # These are torch's own work, which a real graph would record too.
         monkeypatch.setattr(TensorArray, "set", lambda *pair: self.enqueue(partial(copy, *pair)))
-        monkeypatch.setattr(products, "_iterate", partial(self.deferred, products._iterate))
+        monkeypatch.setattr(products, "_multiply", partial(self.deferred, products._multiply))
 
     def enqueue(self, work):
         self.driver.enqueue(self.driver.current, work)

@@ -3,6 +3,7 @@
 import re
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from support import run
 import clopt
 from clopt._devices.cards import ptx
 from clopt._devices.profile import CPU, VENDORS
-from clopt._dtypes import BFLOAT16
+from clopt._dtypes import BFLOAT16, FLOAT16
 from clopt._launch.kernel import source_of
 from clopt._ops import products
 
@@ -63,7 +64,8 @@ def test_what_cuda_launches_takes_its_group_from_cudas_register(impose, tmp_path
 @pytest.mark.skipif(not CLANG, reason="needs clang")
 def test_the_tensor_cores_compile_to_their_instructions(tmp_path):
     target = ["-target", "nvptx64-nvidia-nvcl", "-march=sm_80", "-Werror"]
-    for kernel in products._kernels(VENDORS["nvidia"], BFLOAT16):
+    for dtype, kind in product((BFLOAT16, FLOAT16), ("gram", "polynomial", "multiply", "apply")):
+        kernel = products._kernel(VENDORS["nvidia"], dtype, kind)
         (tmp_path / "product.cl").write_text(source_of(kernel, VENDORS["nvidia"]).text)
         run(CLANG, "-cl-std=CL1.2", *target, "-S", "product.cl", cwd=tmp_path)
         made = (tmp_path / "product.s").read_text()

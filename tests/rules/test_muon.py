@@ -16,13 +16,21 @@ import clopt
 from clopt import Hyper, State
 from clopt._devices import arrays, opencl
 from clopt._devices.profile import POCL, VENDORS, profile_of
-from clopt._dtypes import BFLOAT16, FLOAT32
-from clopt._ops import orthogonalize, products
+from clopt._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from clopt._ops import iteration, orthogonalize, products
 from clopt._programs import source
 
 ONLY_DIRECTION = {"lr": 1.0, "weight_decay": 0, "momentum": 0}
 ODD = [(1, 1), (1, 9), (9, 1), (7, 7), (33, 130), (257, 129), (136, 136), (5, 3, 2, 2), (0, 4)]
 LONG = [(3, 9001), (4097, 10)]
+USUAL = (3.4445, -4.775, 2.0315)
+POLAR_EXPRESS = [  # Amsel et al., 2025, with their margin of 1%
+    (8.2052, -22.9019, 16.4607),
+    (4.0664, -2.8612, 0.5184),
+    (3.9096, -2.8234, 0.525),
+    (3.2856, -2.4153, 0.4853),
+    (2.2779, -1.6198, 0.3985),
+]
 needs_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
@@ -77,8 +85,67 @@ def test_every_tile_on_odd_and_long_shapes(tile):
     require_orthogonalized(grads, directions(grads), tile)
 
 
+@pytest.fixture
+def runs_for_small_matrices(monkeypatch):
+    monkeypatch.setattr(iteration, "_LEAST_SAVED", 0)
+
+
+def test_every_tile_iterates_on_the_gram_matrix(tile, runs_for_small_matrices):
+    grads = normal([(1, 16), (33, 130), (272, 136), (130, 33), (7, 7), *LONG])
+    require_orthogonalized(grads, directions(grads), tile)
+
+
+@pytest.mark.parametrize("coefficients", [USUAL, POLAR_EXPRESS])
+def test_the_gram_matrix_costs_no_accuracy_on_steep_spectra(tile, coefficients, monkeypatch):
+    left, right = (np.linalg.qr(x)[0] for x in normal([(64, 64), (256, 64)], dtype=float))
+    grads = [
+        (left * np.arange(1, 65.0) ** -power @ right.T).astype("f") for power in (0.5, 1, 2, 4)
+    ]
+    wanted = [papers.orthogonalize(g.astype(float), 5, coefficients) for g in grads]
+
+    def errors(least_saved):
+        monkeypatch.setattr(iteration, "_LEAST_SAVED", least_saved)
+        return np.array([*map(distance, directions(grads, ns_coefficients=coefficients), wanted)])
+
+    by_runs, singly = errors(0), errors(np.inf)
+    assert (by_runs != singly).all()
+    assert (by_runs < singly + 3e-6).all()  # In float32, either may be ahead by a few roundings.
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, None])
+@pytest.mark.parametrize("steps", range(8))
+def test_runs_of_any_length_are_the_same_iteration(steps, dtype):
+    triples = [*POLAR_EXPRESS, (1.875, -1.25, 0.375), (1.5, -0.5, 0)][-steps:][:steps]
+    (x,) = normal([(9, 4)], dtype=float)
+    at = {"source": x / np.linalg.norm(x)}
+    for run in iteration.runs(triples, dtype):
+        for kind, left, right, out, abc in iteration.products_of(run):
+            assert out not in (left, right) and not (kind == "apply" and "spare" in right)
+            at[out] = (at[left] if kind == "apply" else at[left].T) @ at[right]
+            if abc:
+                at[out] = abc[0] * np.eye(4) + abc[1] * at[left] + abc[2] * at[out]
+        at = {"source": at["target"]}
+    assert (
+        distance(at["source"], papers.orthogonalize(x, steps, np.reshape(triples, (-1, 3)))) < 1e-9
+    )
+
+
+@pytest.mark.parametrize("form", [None, "tinygrad"])
+def test_each_iteration_takes_its_own_triple(impose, form, tmp_path):
+    impose(tensor_cores=False)
+    grads = normal([(6, 9), (512, 256), (7,) if form else (7, 7)])
+    params = [np.zeros_like(grad) for grad in grads]
+    options = {**ONLY_DIRECTION, "adjust_lr_fn": form}
+    clopt.Muon(params, ns_coefficients=np.array(POLAR_EXPRESS), **options).save(tmp_path / "a")
+    (optimizer := clopt.Muon(params)).load(tmp_path / "a")
+    optimizer.step(grads)
+    for p, g in zip(params, grads, strict=True):
+        scale = 1 if form else max(1, len(g) / g.shape[1]) ** 0.5
+        assert distance(-p, scale * papers.orthogonalize(g, 5, POLAR_EXPRESS)) < 1e-4
+
+
 @pytest.mark.core
-def test_in_each_shape(shape):
+def test_in_each_shape(shape, runs_for_small_matrices):
     if shape.device.platform.name == "rusticl" and opencl.device_of(shape).profile.serial:
         pytest.skip("rusticl counts local memory twice, and is never given a CPU's tile")
     grads = normal([(9, 20), (17, 2, 3)])
@@ -183,7 +250,11 @@ def test_edits_of_the_iteration_hold_and_compile_nothing(impose):
 
 @pytest.mark.parametrize(
     "options",
-    [{"ns_steps": 100}, {"ns_steps": 2.5}, {"adjust_lr_fn": "rms"}, {"ns_coefficients": (1, 2)}],
+    [{"ns_steps": 100}, {"ns_steps": 2.5}, {"adjust_lr_fn": "rms"}]
+    + [
+        {"ns_coefficients": bad}
+        for bad in [(1, 2), (), [USUAL], [USUAL] * 4 + [(1, 2)], [USUAL] * 4 + [(1, 2, np.nan)]]
+    ],
 )
 def test_refuses_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):

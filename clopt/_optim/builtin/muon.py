@@ -1,8 +1,11 @@
 """Muon."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from clopt._checks import FINITE
 from clopt._optim.optimizer import Optimizer
-from clopt._rules.declare import Choice, Count, Hyper, Stacking, State
+from clopt._rules.declare import Choice, Count, Hyper, Stacking, State, Triples
 
 
 class Muon(Optimizer):
@@ -13,8 +16,9 @@ class Muon(Optimizer):
         X = X / max(|X|, eps),  and then `ns_steps` times  X = a X + b X X' X + c X X' X X' X
         p = p - lr weight_decay p - lr scale X
 
-    a, b and c are `ns_coefficients`. The scale is sqrt(max(1, rows / columns)), or with
-    `adjust_lr_fn="match_rms_adamw"`, 0.2 sqrt(max(rows, columns)).
+    a, b and c are `ns_coefficients`: one triple, or a sequence of `ns_steps` triples. The scale is
+    sqrt(max(1, rows / columns)), or with `adjust_lr_fn="match_rms_adamw"`,
+    0.2 sqrt(max(rows, columns)).
 
     Unlike torch's it takes a whole model. Tensors of fewer than two axes, and groups with
     `use_muon=False`, take AdamW with `adamw_betas` and `adamw_eps`. Put embeddings and the output
@@ -34,7 +38,7 @@ class Muon(Optimizer):
         "weight_decay": Hyper(0.1),
         "momentum": Hyper(0.95),
         "nesterov": Hyper(True),
-        "ns_coefficients": Hyper((3.4445, -4.775, 2.0315), FINITE),
+        "ns_coefficients": Triples((3.4445, -4.775, 2.0315), FINITE),
         "eps": Hyper(1e-7),
         "ns_steps": Count(5, "[0, 100)"),
         "adjust_lr_fn": Choice(None, among=(None, "original", "match_rms_adamw", "tinygrad")),
@@ -48,3 +52,12 @@ class Muon(Optimizer):
         "exp_avg": State(moment=1, int4="exp_avg_sq"),
         "exp_avg_sq": State(moment=2, int4=True),
     }
+
+    @staticmethod
+    def check(options: Mapping[str, Any]) -> None:
+        triples, steps = options["ns_coefficients"], options["ns_steps"]
+        if isinstance(triples[0], tuple) and len(triples) != steps:
+            raise ValueError(
+                f"ns_coefficients has a triple for each of {len(triples)} iterations, and ns_steps "
+                f"is {steps}; pass ns_steps={len(triples)}"
+            )

@@ -1,8 +1,8 @@
 """torch's own batched matrix products, as commands of a plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -11,6 +11,7 @@ from clopt._devices.opencl import OpenCLDevice
 from clopt._devices.profile import Profile
 from clopt._dtypes import BFLOAT16, FLOAT32, DType
 from clopt._launch.plan import Plan
+from clopt._ops.iteration import Place, Product
 from clopt._ops.products import Buffers, Products, Stack
 from clopt.torch import _views as views
 from clopt.torch._backends.vendors import VENDORS
@@ -25,54 +26,63 @@ class TorchProducts(Products):
     def dtype(self, profile: Profile, wide: DType) -> DType:
         return BFLOAT16 if wide == FLOAT32 and _has_bfloat16(self._device) else wide
 
+    def dtype_of_runs(self, dtype: DType) -> DType | None:
+        vendor = VENDORS.get(self._device.type)
+        has_float16 = vendor is not None and vendor.multiplies_subnormal_float16
+        return super().dtype_of_runs(dtype) if dtype != BFLOAT16 or has_float16 else None
+
     def allocate(self, device: Device, nbytes: int) -> Buffer:
         if isinstance(device, OpenCLDevice):
             return device.wrap(torch.zeros(nbytes, dtype=torch.uint8, device="cpu").numpy())
         return device.zeros(nbytes)
 
     def add(
-        self, plan: Plan, stacks: Sequence[Stack], buffers: Buffers, coefficients: Sequence[float]
+        self, plan: Plan, stacks: Sequence[Stack], buffers: Buffers, products: Sequence[Product]
     ) -> None:
-        device, kind = plan.device, views.TORCH_DTYPES[buffers.dtype]
-        memory = [_bytes(buffer).view(kind) for buffer in buffers[1:]]
-        for count, length, width, tall_at, square_at in stacks:
-            source, target = (
-                each[tall_at:][: count * length * width].view(count, length, width)
-                for each in memory[:2]
-            )
-            gram, polynomial = (
-                each[square_at:][: count * width**2].view(count, width, width)
-                for each in memory[2:]
-            )
-            iterate = partial(_iterate, source, target, gram, polynomial, coefficients)
-            plan.commands.append(partial(_in_turn, device, iterate))
+        for stack in stacks:
+            places = {place for each in products for place in (each.left, each.right, each.out)}
+            tensors = {place: _tensor(buffers, place, stack) for place in places}
+            plan.commands.append(partial(_multiply, plan.device, products, tensors))
 
 
-def _bytes(buffer: Any) -> torch.Tensor:
-    return buffer.owner if hasattr(buffer, "owner") else torch.from_numpy(buffer.hostbuf)
+def _tensor(buffers: Buffers, place: Place, stack: Stack) -> torch.Tensor:
+    buffer, start = buffers.at(place, stack)
+    memory = buffer.owner if hasattr(buffer, "owner") else torch.from_numpy(buffer.hostbuf)
+    rows = stack.length if place in ("source", "target") else stack.width
+    numbers: torch.Tensor = memory.view(views.TORCH_DTYPES[buffers.dtype])[start:]
+    return numbers[: stack.matrices * rows * stack.width].view(stack.matrices, rows, stack.width)
 
 
-def _in_turn(device: Device, work: Callable[[], None]) -> Outcome:
+def _multiply(
+    device: Device, products: Sequence[Product], tensors: Mapping[Place, torch.Tensor]
+) -> Outcome:
+    """One run. It only reads the source, so is safe to repeat. `out` keeps autocast off."""
     if isinstance(device, OpenCLDevice):
         device.wait()
-    work()
+    with torch.inference_mode(), _summing_in_float32():  # The tensors may be of inference mode.
+        for kind, *places, coefficients in products:
+            left, right, out = (tensors[place] for place in places)
+            if coefficients:
+                a, b, c = coefficients
+                torch.baddbmm(left, left, right, beta=b, alpha=c, out=out)
+                out.diagonal(0, 1, 2).add_(a)  # Adding a X to the last product would copy X.
+            else:
+                torch.bmm(left if kind == "apply" else left.mT, right, out=out)
     return device.marker()()
 
 
-def _iterate(
-    source: torch.Tensor,
-    target: torch.Tensor,
-    gram: torch.Tensor,
-    polynomial: torch.Tensor,
-    coefficients: Sequence[float],
-) -> None:
-    """One iteration. It only reads `source`, so is safe to repeat. `out` keeps autocast off."""
-    a, b, c = coefficients
-    with torch.inference_mode():  # The tensors may have been made in it.
-        torch.bmm(source.mT, source, out=gram)
-        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)
-        polynomial.diagonal(0, 1, 2).add_(a)  # Adding a X to the last product would copy X.
-        torch.bmm(source, polynomial, out=target)
+@contextmanager
+def _summing_in_float32() -> Iterator[None]:
+    """A program may have let cuBLAS sum in float16. A run would magnify those errors."""
+    matmul = torch.backends.cuda.matmul
+    if not getattr(matmul, "allow_fp16_accumulation", False):  # It came with torch 2.7.
+        yield
+        return
+    try:
+        matmul.allow_fp16_accumulation = False
+        yield
+    finally:
+        matmul.allow_fp16_accumulation = True
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -14,6 +14,8 @@ from clopt._devices.cards.sycl import SyclCard
 
 class Vendor(ABC):
     module: Any = torch.cuda  # with the streams, events and properties
+    # Muon's matrices are full of such numbers. AMD's MI200 takes them for 0. Others are untried.
+    multiplies_subnormal_float16 = False
 
     @abstractmethod
     def open(self, where: torch.device) -> Card:
@@ -48,6 +50,8 @@ class Vendor(ABC):
 
 
 class Nvidia(Vendor):
+    multiplies_subnormal_float16 = True
+
     def open(self, where: torch.device) -> Card:
         return cuda_card(where.index, torch.cuda.empty_cache)
 
