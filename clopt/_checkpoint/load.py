@@ -1,6 +1,6 @@
 """The one loader, for files and for all state dicts. It checks everything, and then commits."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from clopt import _checks
 from clopt._change import Action
+from clopt._checkpoint import arrays, shards
 from clopt._checkpoint.matching import Checkpoint, Saved, checking, field
 from clopt._dtypes import BFLOAT16, INT8, INT16, INT64
 from clopt._errors import CheckpointError
 from clopt._ops import formats
-from clopt._ops.formats import Format
 from clopt._params import state
 from clopt._params.groups import checked_option, loaded_options
 from clopt._params.param import LAYOUT, RESIDUAL, Param, arrays_of
@@ -50,7 +50,8 @@ def load(
             )
     actions: list[Action] = [partial(setattr, params, "groups", groups)]
     revised, entries = {}, {}
-    for index, entry in saved.entries.items():
+    for index, as_saved in saved.entries.items():
+        entry = shards.by_blocks(params, params.all[index], as_saved)
         structure = groups[params.all[index].group].structure
         param = params.revised(params.all[index], params.all[index].weight, structure)
         weight = None if param.frozen else saved.weights.get(index)
@@ -88,7 +89,9 @@ def _accept(
 ) -> tuple[Param, Entry]:
     """Check one saved entry. Returns the param with room for it, and the entry in its formats."""
     declaration, layout, label = params.declaration, param.weight.layout, param.weight.label
-    entry = {key: _array(label, key, value) for key, value in saved.items() if value is not None}
+    entry = {
+        key: arrays.read(label, key, value) for key, value in saved.items() if value is not None
+    }
     random_stream = param.random_stream
     if weight:
         _require_shape(param, field(weight, "shape", Sequence))
@@ -103,7 +106,7 @@ def _accept(
         # Sharded, its bits go as a type that can be gathered.
         if entry[RESIDUAL].dtype == BFLOAT16:
             entry[RESIDUAL] = entry[RESIDUAL].view(INT16)
-        _require(label, entry, RESIDUAL, layout.shape, (INT8, INT16))
+        arrays.require(label, entry, RESIDUAL, layout.shape, (INT8, INT16))
         if weight and field(weight, "dtype") != layout.dtype.name:
             del entry[RESIDUAL]  # It continues the digits of another type.
     states, stored = dict(param.states), {}
@@ -111,13 +114,13 @@ def _accept(
         if name not in entry:
             continue
         own = stored_state(declaration, structure, name, layout.dtype)
-        format = _format(label, name, declared.moment, entry)
-        arrays = dict(arrays_of(own._replace(format=format), layout))
-        if format.block > 1 and entry[name].shape == (*arrays[name].shape, 1):
+        format = arrays.format_of(label, name, declared.moment, entry)
+        wanted = dict(arrays_of(own._replace(format=format), layout))
+        if format.block > 1 and entry[name].shape == (*wanted[name].shape, 1):
             entry[name] = entry[name][..., 0]  # That axis keeps codes from torch's optimizers.
         order = _packed_order(param, entry) if format.packed else None
-        for key, array in arrays.items():
-            _require(label, entry, key, array.shape, [array.dtype])
+        for key, array in wanted.items():
+            arrays.require(label, entry, key, array.shape, [array.dtype])
             known.add(key)
         order = _order(label, entry[name], weight) if order is None else order
         states[name], stored[name] = own, (format, order)
@@ -192,21 +195,6 @@ def _dtype_name(array: Any) -> str:
     return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
 
-def _array(label: str, key: str, value: Any) -> NDArray[Any]:
-    """A NumPy array from one, a number, or a torch tensor, without importing torch."""
-    try:
-        if not hasattr(value, "detach"):
-            return np.asarray(value)
-        tensor = value.detach().cpu()
-        if str(tensor.dtype) == "torch.bfloat16":
-            return np.asarray(
-                tensor.view(tensor.new_zeros(()).short().dtype).numpy().view(BFLOAT16)
-            )
-        return np.asarray(tensor.numpy())
-    except (RuntimeError, TypeError, ValueError) as error:  # It may be sparse, or have no memory.
-        raise CheckpointError(f"the saved {key} of {label} cannot be read: {error}") from error
-
-
 def _step(param: Param, saved: NDArray[Any] | None) -> NDArray[Any]:
     label = param.weight.label
     if saved is None and "step" in words_of(param.rule.sections):
@@ -215,28 +203,6 @@ def _step(param: Param, saved: NDArray[Any] | None) -> NDArray[Any]:
     if not (isinstance(step, int | float) and 0 <= step < 2**63 and step == int(step)):
         raise CheckpointError(f"the saved step count of {label} is {step}")
     return np.array(step, np.int64)
-
-
-def _format(label: str, name: str, moment: int | None, entry: Entry) -> Format:
-    """The declared format whose planes the entry has."""
-    candidates = formats.for_saved_state(moment)
-    suffixes = {p.suffix for each in candidates for p in each.planes if name + p.suffix in entry}
-    scales = entry.get(f"{name}_scale", np.zeros(0))
-    negative = scales.dtype == BFLOAT16 and bool((scales.view(INT16) < 0).any())
-    for format in candidates:
-        has_planes = suffixes == {plane.suffix for plane in format.planes}
-        has_signs = not format.packed or format.negative_scales == negative
-        if format.dtype == entry[name].dtype and has_planes and has_signs:
-            return format
-    if len(suffixes) > 1:
-        raise CheckpointError(
-            f"{name} of {label} has scales beside it, but is {entry[name].dtype}, and so not their "
-            "codes. Codes that were cast are lost: give torch's optimizers a "
-            "state_dict(portable=True). If you replaced them with numbers, remove the scales"
-        )
-    raise CheckpointError(
-        f"{name} of {label} was saved as {entry[name].dtype}, in no format that it can have"
-    )
 
 
 def _order(label: str, first: NDArray[Any], weight: Saved | None) -> Order:
@@ -250,7 +216,7 @@ def _packed_order(param: Param, entry: Entry) -> Order:
     label, shape = param.weight.label, param.weight.layout.shape
     if LAYOUT not in entry:
         raise CheckpointError(f"the saved state of {label} lacks {LAYOUT!r}")
-    _require(label, entry, LAYOUT, (2, len(shape)), [INT64])
+    arrays.require(label, entry, LAYOUT, (2, len(shape)), [INT64])
     saved_shape, order = entry[LAYOUT].tolist()
     _require_shape(param, saved_shape)
     return _checked_order(label, order, len(shape))
@@ -267,13 +233,3 @@ def _require_shape(param: Param, saved: Sequence[Any]) -> None:
         raise CheckpointError(
             f"{param.weight.label} has shape {shape}, but was saved with shape {tuple(saved)}"
         )
-
-
-def _require(
-    label: str, entry: Mapping[str, NDArray[Any]], key: str, shape: Order, dtypes: Sequence[Any]
-) -> None:
-    array = entry[key]
-    if array.shape != shape:
-        raise CheckpointError(f"{key} of {label} was saved with shape {array.shape}, not {shape}")
-    if array.dtype not in dtypes:
-        raise CheckpointError(f"{key} of {label} was saved as {array.dtype}, not {dtypes[0]}")

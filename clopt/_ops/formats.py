@@ -68,8 +68,10 @@ def for_weight(dtype: DType, master_bits: int, stochastic_rounding: bool) -> For
     return stochastic(dtype) if dtype.itemsize == 2 and stochastic_rounding else plain(dtype)
 
 
-_SCALE = Plane(BFLOAT16, "_scale", per=32)
-_NIBBLES = Plane(INT32, per=8)
+BLOCK, NIBBLES = 32, 8  # the elements that share a scale, and the four-bit codes in a word
+
+_SCALE = Plane(BFLOAT16, "_scale", per=BLOCK)
+_NIBBLES = Plane(INT32, per=NIBBLES)
 
 # For each state_dtype, the formats of a first and of a second moment.
 MOMENTS = {

@@ -65,9 +65,27 @@ def add_finished_norms(
 ) -> None:
     """From what `add_each_norm` returned, write each norm as one number."""
     into = Operand("into", "scalar", writes=True)
-    kernel = combining(
-        "grads/each_norm.cl.j2", "each_norm", arithmetic, plan.profile.group_of(256), into
-    )
+    _add_each(plan, partials, arithmetic, targets, "grads/each_norm.cl.j2", "each_norm", into)
+
+
+def add_each_total(
+    plan: Plan, partials: Sequence[Partials], arithmetic: DType, targets: Sequence[View]
+) -> None:
+    """Add up each tensor's partial results to one."""
+    into = Operand("into", "scalar4", writes=True)
+    _add_each(plan, partials, arithmetic, targets, "total.cl.j2", "total", into)
+
+
+def _add_each(
+    plan: Plan,
+    partials: Sequence[Partials],
+    arithmetic: DType,
+    targets: Sequence[View],
+    template: str,
+    name: str,
+    into: Operand,
+) -> None:
+    kernel = combining(template, name, arithmetic, plan.profile.group_of(256), into)
     pairs = zip(partials, targets, strict=True)
     jobs = [Job(1, {"partials": at, "into": to}, {"partials_count": n}) for (at, n), to in pairs]
     plan.add(kernel, jobs)

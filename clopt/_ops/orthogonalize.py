@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clopt._devices.device import Buffer, Device
 from clopt._devices.profile import Profile, Shape, power_of_two_within
 from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.kernel import Kernel, Operand
@@ -82,6 +83,15 @@ class Matrices(NamedTuple):
         length, width = self.each.padded
         return len(self.starts) * length * width, len(self.starts) * width**2
 
+    def dtype_of_runs(self, products: Products, dtype: DType) -> DType | None:
+        """The dtype in which they iterate on their Gram matrices, or None if they do not."""
+        return products.dtype_of_runs(dtype) if self.each.is_long else None
+
+    def work(self, products: Products, dtype: DType, settings: Settings) -> int:
+        """About how many multiply-adds they take."""
+        runs = iteration.runs(settings.triples, self.dtype_of_runs(products, dtype))
+        return self.sizes[0] + len(self.starts) * iteration.multiply_adds(*self.each.padded, runs)
+
     def within(self, weight: View, dtype: DType) -> list[View]:
         """Where each starts, in a dense copy of the weight."""
         return [View(weight.memory, weight.offset + at * dtype.itemsize) for at in self.starts]
@@ -111,10 +121,6 @@ class Batch(NamedTuple):
         return sum(w.sizes[0] for w in self.weights), sum(w.sizes[1] for w in self.weights)
 
     @property
-    def is_long(self) -> bool:
-        return self.weights[0].each.is_long
-
-    @property
     def stacks(self) -> list[Stack]:
         stacks, tall, square = [], 0, 0
         for (length, width), alike in groupby(self.weights, lambda weight: weight.each.padded):
@@ -125,7 +131,7 @@ class Batch(NamedTuple):
 
     def places(self, buffer: object, dtype: DType) -> list[View]:
         """Where each weight starts, in a buffer for tall matrices."""
-        starts = accumulate((weight.sizes[0] for weight in self.weights[:-1]), initial=0)
+        *starts, _ = accumulate((weight.sizes[0] for weight in self.weights), initial=0)
         return [View((buffer,), start * dtype.itemsize) for start in starts]
 
 
@@ -140,7 +146,8 @@ def batches(weights: Sequence[Matrices], room: tuple[int, int], enough: int) -> 
     for index in sorted(range(len(weights)), key=kinds.__getitem__, reverse=True):
         more_tall, more_square = weights[index].sizes
         fits = tall + more_tall <= room[0] and square + more_square <= room[1]
-        if not (found and fits and tall < enough and found[-1].is_long == kinds[index][0]):
+        alike = found and found[-1].weights[0].each.is_long == weights[index].each.is_long
+        if not (alike and fits and tall < enough):
             found.append(Batch([], []))
             tall = square = 0
         found[-1].members.append(index)
@@ -150,32 +157,75 @@ def batches(weights: Sequence[Matrices], room: tuple[int, int], enough: int) -> 
 
 
 class Workspace:
-    """Memory that all of an optimizer's plans share. It is sized for these weights."""
+    """Memory that all of an optimizer's plans share.
 
-    def __init__(self, products: Products, weights: Sequence[Matrices]) -> None:
-        self.products, self.weights = products, weights
+    It is sized for the `weights` that this rank holds, and for any of those that are `gathered`.
+    """
+
+    def __init__(
+        self, products: Products, weights: Sequence[Matrices], gathered: Sequence[Matrices] = ()
+    ) -> None:
+        self.products, self.weights, self.gathered = products, weights, gathered
         self._kept: dict[DType, tuple[Buffers, tuple[int, int]]] = {}
+        self._mail: dict[int, tuple[Buffer, int]] = {}
 
-    def share_out(
-        self, plan: Plan, dtype: DType, weights: Sequence[Matrices]
-    ) -> tuple[Buffers, list[Batch]]:
+    def buffers(self, plan: Plan, dtype: DType) -> tuple[Buffers, tuple[int, int]]:
+        """The buffers, and their room for tall and for square matrices."""
         if dtype not in self._kept:
-            room = self._room(_most_elements(dtype, plan.profile))
-            sizes = [size * dtype.itemsize for size in room for _ in range(2)]
+            limit = _most_elements(dtype, plan.profile)
+            tall, square = map(max, _room(self.weights, limit), _room(self.gathered, limit))
+            sizes = [size * dtype.itemsize for size in (tall, tall, square, square)]
             buffers = (self.products.allocate(plan.device, size) for size in sizes)
-            self._kept[dtype] = Buffers(dtype, *buffers), room
-        kept, room = self._kept[dtype]
-        return kept, batches(weights, room, room[0])
+            self._kept[dtype] = Buffers(dtype, *buffers), (tall, square)
+        return self._kept[dtype]
 
-    def _room(self, limit: int) -> tuple[int, int]:
-        """Room for batches of about equal size. A small last one would leave a GPU idle."""
-        weights = [weight for weight in self.weights if weight.sizes[0] <= limit]
-        most, total = min(limit, _MAX_PER_BATCH), sum(weight.sizes[0] for weight in weights)
-        sizes = [b.sizes for b in batches(weights, (most, most), -(-total // -(-total // most)))]
-        return max(tall for tall, _ in sizes), max(square for _, square in sizes)
+    def room_for_gathered(self, plan: Plan, dtype: DType) -> tuple[int, int]:
+        """Unlike all the room, this is the same on every rank."""
+        return _room(self.gathered, _most_elements(dtype, plan.profile))
+
+    def mail(self, device: Device, sizes: Sequence[int]) -> list[Buffer]:
+        """Buffers of at least so many bytes, for what goes to and comes from other ranks."""
+        for k, size in enumerate(sizes):
+            if k not in self._mail or self._mail[k][1] < size:
+                self._mail[k] = device.zeros(size), size
+        return [self._mail[k][0] for k in range(len(sizes))]
 
 
-def add_squares(
+def _room(weights: Sequence[Matrices], limit: int) -> tuple[int, int]:
+    """Room for batches of about equal size. A small last one would leave a GPU idle."""
+    if not (weights := [weight for weight in weights if weight.sizes[0] <= limit]):
+        return 0, 0
+    most, total = min(limit, _MAX_PER_BATCH), sum(weight.sizes[0] for weight in weights)
+    sizes = [b.sizes for b in batches(weights, (most, most), -(-total // -(-total // most)))]
+    return max(tall for tall, _ in sizes), max(square for _, square in sizes)
+
+
+def add_batch(
+    plan: Plan,
+    products: Products,
+    buffers: Buffers,
+    batch: Batch,
+    norms: Sequence[Partials],
+    settings: Settings,
+) -> list[View]:
+    """Orthogonalize a batch that is in `buffers.target`. Returns the results' views.
+
+    `norms` are the partial results of each whole weight's norm.
+    """
+    dtype, wide = buffers.dtype, arithmetic(buffers.dtype)
+    squares = _add_squares(plan, buffers, batch, norms, wide)
+    factors = _add_normalizers(plan, squares, wide, settings.eps)
+    of_runs = batch.weights[0].dtype_of_runs(products, dtype)
+    buffers = buffers._replace(dtype=of_runs or dtype)
+    _add_arranging(plan, buffers, dtype, batch, factors, inward=True)
+    for run in iteration.runs(settings.triples, of_runs):
+        products.add(plan, batch.stacks, buffers, list(iteration.products_of(run)))
+        buffers = buffers._replace(source=buffers.target, target=buffers.source)
+    _add_arranging(plan, buffers, dtype, batch, factors, inward=False)
+    return batch.places(buffers.target, dtype)
+
+
+def _add_squares(
     plan: Plan, buffers: Buffers, batch: Batch, of_weights: Sequence[Partials], wide: DType
 ) -> list[Partials]:
     """The partial results of each matrix's norm, given those of each whole weight's.
@@ -198,7 +248,7 @@ def add_squares(
     ]
 
 
-def add_normalizers(
+def _add_normalizers(
     plan: Plan, partials: Sequence[Partials], wide: DType, eps: float
 ) -> list[View]:
     """Add the launch that turns each matrix's partial norms into factors. Returns their views."""
@@ -213,26 +263,6 @@ def add_normalizers(
     )
     plan.add(kernel, jobs)
     return factors
-
-
-def add_iteration(
-    plan: Plan,
-    products: Products,
-    buffers: Buffers,
-    batch: Batch,
-    factors: Sequence[View],
-    settings: Settings,
-) -> list[View]:
-    """Add the iterations for a batch that is in `buffers.target`. Returns the results' views."""
-    dtype = buffers.dtype
-    of_runs = products.dtype_of_runs(dtype) if batch.is_long else None
-    buffers = buffers._replace(dtype=of_runs or dtype)
-    _add_arranging(plan, buffers, dtype, batch, factors, inward=True)
-    for run in iteration.runs(settings.triples, of_runs):
-        products.add(plan, batch.stacks, buffers, list(iteration.products_of(run)))
-        buffers = buffers._replace(source=buffers.target, target=buffers.source)
-    _add_arranging(plan, buffers, dtype, batch, factors, inward=False)
-    return batch.places(buffers.target, dtype)
 
 
 def _add_arranging(

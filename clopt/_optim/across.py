@@ -5,19 +5,19 @@ They run as the rule of one more tensor, which has no elements and is in the fir
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from clopt._devices.device import Outcome
 from clopt._dtypes import C_TYPES, FLOAT32, DType
-from clopt._errors import BuildError, Error
+from clopt._errors import BuildError
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
 from clopt._ops import norm
+from clopt._ops.collectives import add_once
 from clopt._ops.elementwise import partial_bytes
 from clopt._optim.clipping import exchange
-from clopt._params.backend import SumAcross
 from clopt._params.params import Params
 from clopt._rules.lower import lower_across
 from clopt._rules.passes import Pass
@@ -96,8 +96,7 @@ class Across:
         for source, place in zip(sources, places, strict=True):
             norm.add_total(plan, source, wide, place)
         if names and (sum_across := self._params.sum_across):
-            once = _Exchange(plan, totals, len(sources), wide, sum_across)
-            plan.commands += [once.begin, once.end]
+            add_once(plan, partial(exchange, plan.device, totals, wide, sum_across, len(sources)))
         self._add(plan, 1 + number, dict(zip(["numel", *names], places, strict=True)), verdict)
 
     def _add(
@@ -108,23 +107,3 @@ class Across:
         verdict_type = C_TYPES[self._rule.arithmetic] if verdict else None
         each = lower_across(plan.profile, self._rule, verdict_type)[index]
         each.add(plan, [Job(1, views, {"numel": 0, "partials_count": 1})])
-
-
-class _Exchange:
-    """A sum across ranks that refuses to be retried after Ctrl-C, as the others would not join."""
-
-    def __init__(
-        self, plan: Plan, totals: View, count: int, arithmetic: DType, sum_across: SumAcross
-    ) -> None:
-        self._device, self._arguments = plan.device, (totals, arithmetic, sum_across, count)
-        self._begun = False
-
-    def begin(self) -> Outcome:
-        if self._begun:
-            raise Error("a step was interrupted while it summed across ranks")
-        self._begun = True
-        return exchange(self._device, *self._arguments)
-
-    def end(self) -> Outcome:
-        self._begun = False
-        return self._device.marker()()

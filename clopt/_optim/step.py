@@ -4,7 +4,7 @@ All that can fail comes first: checking the gradients, and finding or making a p
 kernels and counting the step are then one change, which is made whole or not at all.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -100,10 +100,13 @@ class Stepper:
         grad_scale: float = 1.0,
         zero_grads: bool = False,
         ends: bool = True,
+        ready: Callable[[Callable[[], int]], None] | None = None,
     ) -> StepResult:
         """Update the weights that have a gradient.
 
         With `ends=False`, this is one bucket of gradient release, and no step is counted.
+        `ready` is called last before anything changes, and may still raise. It gets a function,
+        whose result is the same on ranks whose steps will make the same exchanges.
         """
         params, progress = self.params, self.params.progress
         self._catch_up()
@@ -112,14 +115,17 @@ class Stepper:
             raise Error("the weights are in their form for evaluation; call train() first")
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
-        # A sum over all tensors has to be taken before any bucket can be updated.
-        if len(params.backend.buckets) <= 1 or self._updates.across:
+        # A sum over all tensors has to be taken before any bucket can be updated, and other ranks
+        # have other buckets.
+        if len(params.backend.buckets) <= 1 or self._updates.across or self._updates.exchanging:
             first = self._run(grads, _Stages(zeroes=bool(zero_grads), beside=not ends), grad_scale)
             actions = params.backend.around(first.actions())
         else:
             first = self._run(grads, _Stages(updates=False), grad_scale)
             actions = first.actions() + self._in_buckets(grads, grad_scale, zero_grads)
         self._update_numbers(grad_scale)
+        if ready:
+            ready(partial(self._signature, grads))
         verdict = first.result
         result = StepResult(verdict) if verdict else _NO_RESULT
         tried, last_verdict = progress.count
@@ -129,6 +135,13 @@ class Stepper:
         if verdict and not self.graphs:  # With a graph, to read any result is to wait.
             self._stall.note(verdict)
         return result
+
+    def _signature(self, grads: Sequence[Any] | Addresses) -> int:
+        """Only numbers are hashed, since a string's hash differs from process to process."""
+        present = _by_weight(grads)
+        exchanging = (p for p in self._updates.exchanging if present[p.index] is not None)
+        rules = [(param.index, len(param.rule.sections)) for param in exchanging]
+        return hash((self.clipping.active, *rules, *self._updates.settings().values()))
 
     def _update_numbers(self, grad_scale: float) -> None:
         """With clipping, the verdict's factor already includes `grad_scale`."""

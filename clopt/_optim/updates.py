@@ -3,10 +3,10 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from clopt._devices.device import Buffer
 from clopt._dtypes import C_TYPES, arithmetic
@@ -14,19 +14,30 @@ from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
 from clopt._ops import norm, orthogonalize
 from clopt._ops.elementwise import Variable, users
-from clopt._ops.orthogonalize import Matrices, Settings, Workspace
+from clopt._ops.orthogonalize import Settings, Workspace
+from clopt._optim import matrices
 from clopt._optim.across import Across, require_alike, rule_across
+from clopt._optim.matrices import matrices_of
 from clopt._optim.numbers import Numbers
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._rules.axes import LINES, MOST_ELEMENTS
-from clopt._rules.calls import ARGUMENT, RESULT
-from clopt._rules.lower import Lowered, lower
+from clopt._rules.lower import lower
 from clopt._rules.tensor_rule import TensorRule, settings_of
 from clopt._tensors.bindings import Bindings
+from clopt._tensors.shards import Cuts, Ranks
 from clopt._tensors.view import View
 
-_Kind = tuple[TensorRule, Variable, Variable | None, Settings | None]
+
+class _Kind(NamedTuple):
+    """What weights must have in common, to share launches and exchanges with other ranks."""
+
+    rule: TensorRule
+    p: Variable
+    g: Variable | None
+    settings: Settings | None
+    cuts: Cuts
+    team: Ranks | None
 
 
 class Updates:
@@ -41,13 +52,15 @@ class Updates:
         require_alike(params, shared := rule_across(params, self.widest))
         self.numbers = Numbers(params.device, rules + ([(0, shared)] if shared else []))
         self.across = shared and Across(params, shared, self.numbers.view(0, shared))
-        trained = [p for p in params.all if p.weight.layout.size and not p.frozen]
-        iterated = [param for param in trained if param.rule.iteration]
+        iterated = [p for p in params.all if p.rule.iteration and math.prod(p.whole_shape)]
         self._iterations = list({(p.group, it): None for p in iterated if (it := p.rule.iteration)})
-        matrices = [Matrices.of(param.weight.layout, param.rule.stacked) for param in iterated]
-        self.workspace = Workspace(params.backend.products, matrices)
-        if earlier and earlier.weights == matrices:
+        own = [matrices_of(p) for p in iterated if p.weight.layout.size and not p.is_gathered]
+        gathered = [matrices_of(p) for p in iterated if p.is_gathered]
+        self.workspace = Workspace(params.backend.products, own, gathered)
+        if earlier and (earlier.weights, earlier.gathered) == (own, gathered):
             self.workspace = earlier
+        # The weights whose update needs other ranks.
+        self.exchanging = [param for param in params.all if param.cuts]
 
     @cached_property
     def gradient_norms(self) -> tuple[Buffer, Any]:
@@ -83,7 +96,7 @@ class Updates:
 
         With `beside`, each rule's last pass may run on lanes, as nothing here reads its results.
         """
-        alike: dict[_Kind, list[Job]] = defaultdict(list)
+        alike: dict[_Kind, tuple[list[Param], list[Job]]] = defaultdict(lambda: ([], []))
         settings, across = self.settings(), None if rule_of else self.across
         shared = self.across.views if self.across else {}
         verdict_type = C_TYPES[self.widest] if verdict else None
@@ -94,60 +107,44 @@ class Updates:
             views = shared | {key: view for key, (_, view) in param.arrays.items()}
             views |= {"p": weight, "g": grad or View(), "verdict": verdict or View()}
             views["numbers"] = self.numbers.view(param.group, param.rule)
-            g = None if grad is None else users("g", grad)
-            kind = rule, users("p", weight), g, settings.get((param.group, rule.iteration))
-            alike[kind].append(Job(weight.layout.size, views, _fields(param, seed)))
+            p, g = users("p", weight), None if grad is None else users("g", grad)
+            team = param.shard.team if param.shard and param.is_gathered else None
+            own = settings.get((param.group, rule.iteration))
+            params, jobs = alike[_Kind(rule, p, g, own, param.cuts, team)]
+            params.append(param)
+            jobs.append(Job(weight.layout.size, views, _fields(param, seed)))
         work = []
-        for (rule, p, g, own), jobs in alike.items():
-            itemsize = rule.arithmetic.itemsize
-            scalars = plan.scratch([max(len(rule.scalars), 1) * itemsize] * len(jobs), itemsize)
-            for job, view in zip(jobs, scalars, strict=True):
+        for kind, (params, jobs) in alike.items():
+            rule, wide = kind.rule, kind.rule.arithmetic
+            sizes = [max(len(rule.scalars), 1) * wide.itemsize] * len(jobs)
+            for job, view in zip(jobs, plan.scratch(sizes, wide.itemsize), strict=True):
                 job.views["scalars"] = view
-            kept = self.workspace.products.dtype(plan.profile, rule.arithmetic) if own else None
-            work.append((rule, lower(plan.profile, rule, p, g, verdict_type, kept), jobs, own))
+            kept = self.workspace.products.dtype(plan.profile, wide) if kind.settings else None
+            lowered = lower(plan.profile, rule, kind.p, kind.g, verdict_type, kept)
+            work.append((kind, lowered, params, jobs))
         for number in range(across.sections + 1 if across else 1):
             summing = []
             if across and number == 0:
                 across.add_opening(plan, verdict)
-            for rule, lowered, jobs, own in work:
+            for kind, lowered, params, jobs in work:
+                is_last = number == len(lowered.phases) - 1
                 for passes, sums in lowered.phases[number:][:1]:
-                    ends = beside and number == len(lowered.phases) - 1 and not (own or across)
+                    ends = beside and is_last and not (kind.settings or across)
                     for each in passes:
                         with plan.on_lanes() if ends and each is passes[-1] else nullcontext():
-                            each.add(plan, jobs)
+                            each.add(plan, jobs, kind.cuts)
                     summing += [(sums, jobs)] if sums else []
-                if own and number == len(lowered.phases) - 1:
-                    self._add_batches(plan, rule, lowered, [job for job in jobs if job.units], own)
+                if kind.settings and is_last:
+                    rest = matrices.Work(params, jobs, lowered.batched, kind.settings)
+                    self._add_matrices(plan, rest, kind.team)
             if across and number < across.sections:
                 across.add_section(plan, number, summing, verdict)
 
-    def _add_batches(
-        self,
-        plan: Plan,
-        rule: TensorRule,
-        lowered: Lowered,
-        jobs: Sequence[Job],
-        settings: Settings,
-    ) -> None:
-        first, *rest = lowered.batched
-        products, wide = self.workspace.products, first.kernel.arithmetic
-        matrices = [Matrices.of(job.views["p"].layout, rule.stacked) for job in jobs]
-        dtype = products.dtype(plan.profile, wide)
-        buffers, batches = self.workspace.share_out(plan, dtype, matrices)
-        for batch in batches:
-            own = [jobs[k] for k in batch.members]
-            for job, view in zip(own, batch.places(buffers.target, dtype), strict=True):
-                job.views[ARGUMENT] = view
-            first.add(plan, own)
-            name = first.kernel.operands[-1].name
-            partials = [(job.views[name], job.fields["partials_count"]) for job in own]
-            partials = orthogonalize.add_squares(plan, buffers, batch, partials, wide)
-            factors = orthogonalize.add_normalizers(plan, partials, wide, settings.eps)
-            results = orthogonalize.add_iteration(plan, products, buffers, batch, factors, settings)
-            for job, view in zip(own, results, strict=True):
-                job.views[RESULT] = view
-            for each in rest:
-                each.add(plan, own)
+    def _add_matrices(self, plan: Plan, work: matrices.Work, team: Ranks | None) -> None:
+        if team:
+            matrices.Gathering(plan, self.workspace, work, team).add()
+        else:
+            matrices.add_own(plan, self.workspace, work)
 
     def _require_room(self, plan: Plan, param: Param, weight: View, grad: View) -> None:
         label, rule, layout = param.weight.label, param.rule, weight.layout
@@ -157,20 +154,20 @@ class Updates:
                 f"{label} is too large for sums by row and column, which need it in one "
                 f"buffer and of at most {MOST_ELEMENTS} elements; split it"
             )
-        if rule.iteration and layout.size:
+        if rule.iteration and (layout.size or param.is_gathered):
             dtype = self.workspace.products.dtype(plan.profile, rule.arithmetic)
-            orthogonalize.require_room(
-                label, Matrices.of(layout, rule.stacked), dtype, plan.profile
-            )
+            orthogonalize.require_room(label, matrices_of(param), dtype, plan.profile)
 
 
 def _fields(param: Param, seed: int) -> dict[str, int]:
     digest = hashlib.blake2b(f"{seed} {param.random_stream}".encode(), digest_size=8).digest()
-    layout = param.weight.layout
-    matrix = layout.shape[-2:] if param.rule.stacked else layout.shape
+    shape = param.whole_shape
+    matrix, (rows, columns) = shape[-2:] if param.rule.stacked else shape, (1, 1, *shape)[-2:]
     return {
         "random_stream": int.from_bytes(digest, "little", signed=True),
-        "numel": layout.size,
+        "numel": math.prod(shape),
+        "rows": rows,
+        "columns": columns,
         "fan_out": math.prod(matrix[:1]),
         "fan_in": math.prod(matrix[1:]),
         "partials_count": 0,

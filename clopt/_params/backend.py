@@ -13,6 +13,7 @@ from clopt._dtypes import DType
 from clopt._ops.products import Products
 from clopt._params.param import Param, StateArray
 from clopt._rules.tensor_rule import TensorRule
+from clopt._tensors.shards import Shard
 
 # Adds up so many numbers of a dtype in a buffer, in place, over all ranks that share the model.
 SumAcross: TypeAlias = Callable[[Device, Buffer, int, DType], None]
@@ -62,6 +63,10 @@ class Owner:
 
     The two notices are part of the change that they report, and must be safe to repeat.
     """
+
+    def shard_of(self, index: int) -> Shard | None:
+        """How this weight is divided among ranks, if it is."""
+        return None
 
     def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
         """Raise if this weight cannot be trained with its rule and formats.

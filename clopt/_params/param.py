@@ -17,6 +17,7 @@ from clopt._rules.axes import shape_per
 from clopt._rules.tensor_rule import StoredState, TensorRule
 from clopt._tensors import arena
 from clopt._tensors.layout import Layout, Order
+from clopt._tensors.shards import Cuts, Shard
 from clopt._tensors.tensor import Tensor
 from clopt._tensors.view import View
 
@@ -61,6 +62,7 @@ class Param:
     group: int
     random_stream: int  # which sequence of random bits is its own
     rule: TensorRule
+    shard: Shard | None  # for a weight that is one rank's part of a larger one
     # State stays when an edit makes it unused, as in torch, so this may exceed the rule's.
     states: dict[str, StoredState] = field(default_factory=dict)
     arrays: dict[str, tuple[StateArray, View]] = field(default_factory=dict)
@@ -68,6 +70,25 @@ class Param:
     @property
     def frozen(self) -> bool:
         return self.weight.array is FROZEN
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shard.shape if self.shard else self.weight.layout.shape
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether its parts have to come together on one rank, to be orthogonalized."""
+        shard, rule = self.shard, self.rule
+        if not (shard and rule.iteration and math.prod(shard.shape)):
+            return False
+        has_whole_matrices = rule.stacked and all(cut.axis < -2 for cut in shard.cuts)
+        # Sums are exchanged batch by batch, and only gathered batches are the same on all ranks.
+        return not has_whole_matrices or rule.sums_after_iteration
+
+    @property
+    def cuts(self) -> Cuts:
+        """Its shard's, if its update needs the other ranks."""
+        return self.shard.cuts if self.shard and (self.rule.sums or self.is_gathered) else ()
 
     def is_packed(self, keys: Iterable[str]) -> bool:
         return any(key in self.states and self.states[key].format.packed for key in keys)

@@ -194,7 +194,8 @@ class Params:
         rule = rule_if(len(weight.layout.shape) >= 2)
         require_suitable(weight.label, weight.layout, self.declaration, structure, rule)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
-        param = Param(weight, name, index, group, index, rule, states)
+        shard = None if weight.array is FROZEN else self.owner.shard_of(index)
+        param = Param(weight, name, index, group, index, rule, shard, states)
         self.owner.check(param, partial(rule_if, True))
         return param
 

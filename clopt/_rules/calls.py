@@ -67,8 +67,8 @@ def call_in(tokens: Sequence[Token]) -> Call | None:
     if not names(argument) or (len(more) > len(_DEFAULTS) and len(more) % 3 != 2):
         raise name.error("orthogonalize() takes the elements, and then perhaps steps, a, b, c, eps")
     given = [_setting(name, each) for each in more]
-    steps, *coefficients, eps = [*given, *_DEFAULTS[len(given) :]]
-    iteration = Iteration(steps, tuple(coefficients), eps)
+    given += _DEFAULTS[len(given) :]
+    iteration = Iteration(given[0], tuple(given[1:-1]), given[-1])
     after = [*tokens[start:index], name._replace(text=RESULT), *tokens[end + 1 :]]
     return Call(name, tokens[:start], argument, iteration, after)
 

@@ -177,7 +177,8 @@ class _Lowering:
         kernel = self._by_line("lines", section, section.words, starting, operands, {"own": own})
         self._started.update(own)
         self._levels |= dict.fromkeys(section.scalars, section.level)
-        return LinePass(kernel, section.level)
+        sums = tuple(f"{r.name}_parts" for r in section.reductions)
+        return LinePass(kernel, section.level, sums=sums)
 
     def _by_line(
         self,
@@ -227,7 +228,8 @@ class _Lowering:
             context=tuple(context.items()),
         )
         self._scalars += section.scalars
-        return TensorPass(kernel, advances)
+        sums = tuple(f"{r.name}_partials" for r in section.reductions)
+        return TensorPass(kernel, advances, sums=sums)
 
     def _mentioned(self, words: frozenset[str], *levels: Level) -> tuple[str, ...]:
         return tuple(n for n, level in self._levels.items() if n in words and level in levels)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from clopt import _checks
@@ -75,6 +76,15 @@ class TensorRule:
         return next((section.iteration for section in self.sections if section.iteration), None)
 
     @cached_property
+    def sums(self) -> bool:
+        """Whether it sums over the tensor, or along one of its axes."""
+        return any(map(_sums, self.sections))
+
+    @cached_property
+    def sums_after_iteration(self) -> bool:
+        return any(map(_sums, dropwhile(lambda section: not section.iteration, self.sections)))
+
+    @cached_property
     def across(self) -> tuple[Section, ...]:
         return _across(self.sections)
 
@@ -82,6 +92,10 @@ class TensorRule:
     def scalars(self) -> tuple[str, ...]:
         """What its sections per tensor leave for later ones."""
         return tuple(name for s in self.sections if s.level == "tensor" for name in s.scalars)
+
+
+def _sums(section: Section) -> bool:
+    return bool(section.reductions) and section.level != "optimizer" and not section.iteration
 
 
 def _across(sections: Iterable[Section]) -> tuple[Section, ...]:

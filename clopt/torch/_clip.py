@@ -8,10 +8,10 @@ import torch
 from clopt._grads import clip_on
 from clopt._tensors.overlap import Occupied, refuse_overlap
 from clopt._tensors.tensor import Addresses, Tensor
-from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._backends import table
 from clopt.torch._release.stand_in import StandIn
+from clopt.torch._sharding import tensors as sharding
 
 _INSTEAD = "pass max_grad_norm to the optimizer, or use torch's own function"
 

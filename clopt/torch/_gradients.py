@@ -10,19 +10,18 @@ import torch
 from clopt._tensors.layout import Layout
 from clopt._tensors.overlap import Occupied
 from clopt._tensors.tensor import Addresses
-from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._release.stand_in import StandIn
+from clopt.torch._sharding import tensors as sharding
 
 _MOST_SUBSETS = 512
 
 
 def usable(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     """This rank's part of a gradient, as memory that holds its values."""
-    grad = grad.read("step()") if isinstance(grad, StandIn) else grad
     views.require_plain(label, grad)
-    sharding.require_reduced(label, param, grad)
-    grad, device = sharding.arrived(views.local(grad)), views.local(param).device
+    grad, device = sharding.own_gradient(label, param, grad), views.local(param).device
+    grad = grad.read("step()") if isinstance(grad, StandIn) else grad
     if grad.device != device:
         raise ValueError(f"{label} is on {grad.device} and its weight on {device}; move it there")
     if grad._is_zerotensor():  # Autograd makes these for flat functions, such as sgn.

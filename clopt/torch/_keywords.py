@@ -12,8 +12,8 @@ from clopt._optim.optimizer import Optimizer
 from clopt._optim.signature import Keywords
 from clopt._optim.template import is_built_in
 from clopt._params.groups import GLOBAL, defaults_of, later_options, refuse_unknown
-from clopt.torch import _sharding as sharding
 from clopt.torch._options import kept
+from clopt.torch._sharding.groups import checked_group
 
 # They choose among torch's implementations. Programs pass them, and read them from the groups.
 SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
@@ -40,7 +40,7 @@ def split_arguments(
     settings = {name: options.pop(name, default) for name, default in GLOBAL.items()} | {
         "offload": _checks.flag("offload", own["offload"]),
         "capturable": bool(own["capturable"]),
-        "process_group": sharding.ranks_of(own["process_group"]),
+        "process_group": checked_group(own["process_group"]),
         "gradient_release": _checks.flag("gradient_release", own["gradient_release"]),
     }
     # torch's distributed checkpoints refuse a file that lacks any key of the live groups.

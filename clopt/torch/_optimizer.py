@@ -30,6 +30,7 @@ from clopt.torch._keywords import OWN_KEYWORDS, positional_names, split_argument
 from clopt.torch._parts import Parts
 from clopt.torch._release import limits
 from clopt.torch._release.hooks import Release, take_over
+from clopt.torch._sharding.roll_call import RollCall
 from clopt.torch._state import State, UnreadState
 from clopt.torch._weights import (
     all_params,
@@ -107,20 +108,25 @@ class TorchOptimizer(WorksWithGradScaler):
             self._skip()
             return
         self._scaler_skips, scale = 0, getattr(self, "grad_scale", None)
-        self._schedules = options.schedules_in(self.param_groups, self._schedules)
-        self._require_no_stale_replay()
-        only = self._release.prepare_end() if self._release else None
-        with self._locked():
-            parts = self._current()
-            if parts.backend.device.capturing():
-                self._require_capturable()
-            grads, _alive = self._gradients(parts, only)
-            parts.stepper.step(grads, 1.0 if scale is None else 1 / float(scale))
-            if parts.state_was_read and not parts.backend.device.capturing():
-                parts.backend.settle_state()  # Someone may use its tensors on the host at any time.
+        with self._roll_call() as roll_call:
+            self._schedules = options.schedules_in(self.param_groups, self._schedules)
+            self._require_no_stale_replay()
+            only = self._release.prepare_end() if self._release else None
+            with self._locked():
+                parts = self._current()
+                if capturing := parts.backend.device.capturing():
+                    self._require_capturable()
+                grads, _alive = self._gradients(parts, only)
+                factor = 1.0 if scale is None else 1 / float(scale)
+                parts.stepper.step(grads, factor, ready=roll_call.answer)
+                if parts.state_was_read and not capturing:
+                    parts.backend.settle_state()  # Someone may use its tensors on the host.
         self._warn_of_stale_graphs()
 
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
+
+    def _roll_call(self) -> RollCall:
+        return RollCall(lambda: self._parts.peers() if self._parts else {})
 
     def _step_bucket(self, params: Sequence[torch.Tensor]) -> None:
         """For gradient release: update these weights, and leave it to `step` to count the step."""

@@ -20,10 +20,13 @@ from clopt._params.backend import Owner
 from clopt._params.groups import warn_of_unused_bits
 from clopt._params.param import Param
 from clopt._rules.tensor_rule import TensorRule
-from clopt.torch import _sharding as sharding
+from clopt._tensors.shards import Shard
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._header import HEADER, VisibleHeader
 from clopt.torch._options import Options
+from clopt.torch._sharding.roll_call import Peers
+from clopt.torch._sharding.sums import Summing, summing
+from clopt.torch._sharding.tensors import mesh_groups
 from clopt.torch._state import State, UnreadState, VisibleState
 from clopt.torch._weights import Weights, trained_among
 
@@ -42,6 +45,8 @@ class Parts(Owner):
         self.backend, self.weights = backend, Weights(backend)
         self.options = Options(declaration, settings)
         self.captured: set[int] = set()  # the weights that a CUDA graph may step at any time
+        self._summing: Summing | None = None
+        self._peers: tuple[object, Peers] = None, {}  # for what they were found, and they
         new, accept = self.weights.new_groups(groups, [*map(self.options.checked, groups)], trained)
         self.stepper = Stepper(declaration, backend, weakref.proxy(self), new, settings)
         accept()
@@ -113,7 +118,20 @@ class Parts(Owner):
         if needed or self.stepper.sums_over_tensors:
             trained = [*(self.weights.tensors[index] for index in self.weights.trained), *joining]
             zero, given = self._optimizer._zero_group, self._optimizer._settings["process_group"]
-            self.params.sum_across = sharding.sum_across(trained, zero, given)
+            self.params.sum_across = self._summing = summing(trained, zero, given)
+
+    def peers(self) -> Peers:
+        """The ranks that would be left waiting, if this one did not take a step."""
+        summed = self._summing if self._summing and self.stepper.sums_over_tensors else None
+        key = self.params.version, summed, (releases := bool(self._optimizer._release))
+        if key != self._peers[0]:
+            sharded = [p for p in self.params.all if p.shard and (p.cuts or summed or releases)]
+            weights = [self.weights.tensors[param.index] for param in sharded]
+            groups = [g for w in weights for kind in (False, True) for g in mesh_groups(w, kind)]
+            found = dict.fromkeys(summed.groups if summed else (), False)
+            found |= dict.fromkeys(groups, True)
+            self._peers = key, {g: alike for g, alike in found.items() if len(g.members) > 1}
+        return {} if self._peers[1] and self.backend.device.capturing() else self._peers[1]
 
     def follow_options(self, leave_rates: bool = False) -> None:
         """With `leave_rates`, a rate in a tensor on the device stays there for kernels to read."""
@@ -196,6 +214,9 @@ class Parts(Owner):
         if self.backend.runs_ahead:  # While the header is true, `show_all` does not wait.
             self.backend.settle_state()
         self.header.show(self._optimizer.param_groups)
+
+    def shard_of(self, index: int) -> Shard | None:
+        return self.weights.shard_of(index)
 
     def check(self, param: Param, as_matrix: Callable[[], TensorRule]) -> None:
         limit = self.backend.device.profile.max_buffer

@@ -10,11 +10,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from clopt._change import Action
-from clopt._checkpoint import matching, save
+from clopt._checkpoint import matching, save, shards
 from clopt._checkpoint.matching import field
 from clopt._errors import CheckpointError
 from clopt._params.groups import GLOBAL, kept_on_load, later_options
-from clopt.torch import _sharding as sharding
+from clopt._params.param import LAYOUT, Param
 from clopt.torch import _views as views
 from clopt.torch._codes import Codes, mark_codes
 from clopt.torch._distributed_checkpoint import saved_group
@@ -22,6 +22,7 @@ from clopt.torch._header import HEADER
 from clopt.torch._keywords import SWITCHES
 from clopt.torch._options import native, plain
 from clopt.torch._parts import Parts
+from clopt.torch._sharding import tensors as sharding
 from clopt.torch._weights import require_filled
 
 
@@ -33,14 +34,19 @@ def build_state_dict(
     `peer` is torch's optimizer of the same name, or None.
     """
     params, groups, about = parts.params, saved["param_groups"], json.loads(header)
-    # No count on the host could keep up with a graph, so then all of it is a copy.
-    take = _copy_on_host if parts.captured else copy.copy
+    keys = [key for group in groups for key in group["params"]]
+    sharded = [(p, keys[p.index]) for p in params.all if p.shard and p.index < len(keys)]
+    by_rows = [(p, key) for p, key in sharded if save.codes_in(saved["state"].get(key, {}))]
+    # Neither a count on the host, under a graph, nor state by rows could keep up with later steps.
+    # So that its parts belong together, all of such a dict is a copy.
+    take = _copy_on_host if parts.captured or by_rows else copy.copy
     state = {key: take(entry) for key, entry in saved["state"].items()}
     if portable:
-        keys = [key for group in groups for key in group["params"]]
         for index, arrays in save.entries(params, portable=True).items():
             users_own = parts.state.users_part(state.get(keys[index], {}))
-            state[keys[index]] = _as_tensors(parts.weights.tensors[index], arrays) | users_own
+            state[keys[index]] = _as_tensors(parts, params.all[index], arrays) | users_own
+    for param, key in () if portable else by_rows:
+        state[key] |= _by_rows(parts.weights.tensors[param.index], param, state[key])
     counted = [entry for entry in state.values() if isinstance(entry, dict) and "step" in entry]
     for entry in counted:
         entry["step"] = parts.state.count_on_host(entry["step"])
@@ -60,6 +66,8 @@ def build_state_dict(
         has_codes = any(isinstance(value, Codes) for value in values)
         # To resume a file of an earlier release, Muon may need `stacked`, which that file lacks.
         groups[k] = saved_group(group, unsaved, {"stacked"}, peer, has_codes)
+        if by_rows and peer and not portable:  # A DTensor cannot be marked as `Codes`.
+            groups[k]["weight_decay"] = save.guarded_decay(group["weight_decay"])
     return saved | {"state": state}
 
 
@@ -67,13 +75,18 @@ def _copy_on_host(entry: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), entry)
 
 
-def _as_tensors(param: torch.Tensor, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    tensors = {name: torch.from_numpy(array) for name, array in entry.items()}
-    shape = views.local(param).shape
-    return {
-        name: sharding.like(param, tensor) if tensor.ndim and tensor.shape == shape else tensor
-        for name, tensor in tensors.items()
-    }
+def _as_tensors(parts: Parts, param: Param, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    weight = parts.weights.tensors[param.index]
+    return {k: sharding.visible(weight, param, k, torch.from_numpy(a)) for k, a in entry.items()}
+
+
+def _by_rows(weight: torch.Tensor, param: Param, entry: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for key, array in shards.by_rows(param, {k: views.local(v) for k, v in entry.items()}).items():
+        integers = torch.from_numpy(array.view(f"i{array.itemsize}"))  # NumPy has no bfloat16.
+        tensor = sharding.gatherable(integers.view(views.TORCH_DTYPES[array.dtype]))
+        found[key] = tensor if key == LAYOUT else sharding.like(weight, tensor)
+    return found
 
 
 def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:

@@ -24,9 +24,9 @@ from clopt._params.param import LAYOUT, RESIDUAL, Param, StateArray
 from clopt._params.params import Params
 from clopt._tensors.layout import dense_strides
 from clopt._tensors.view import View
-from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._backends.base import TorchBackend
+from clopt.torch._sharding import tensors as sharding
 
 State = MutableMapping[torch.Tensor, Any]
 
@@ -190,7 +190,7 @@ class VisibleState:
                 entry[key] = before[key]
                 continue
             tensor, weight = self._tensor(array, view), self._weights[param.index]
-            visible = sharding.like(weight, tensor) if array.per == 1 else tensor
+            visible = sharding.visible(weight, param, key, tensor)
             entry[key] = _Shown(source, visible, views.facts(tensor))
         if param.is_packed(keys):
             # A new one each time, as a loader may have written into the last.

@@ -12,10 +12,11 @@ from clopt._params.groups import Group
 from clopt._params.param import FROZEN, Param
 from clopt._params.params import NewGroup, Params
 from clopt._rules.tensor_rule import TensorRule
-from clopt.torch import _sharding as sharding
+from clopt._tensors.shards import Shard
 from clopt.torch import _views as views
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._gradients import Gradients
+from clopt.torch._sharding import tensors as sharding
 
 Groups = Sequence[dict[str, Any]]
 
@@ -182,6 +183,9 @@ class Weights:
             if sharding.is_sharded(param):
                 self._sharded[index] = param
         return self._backend.weight_arrays(weights)
+
+    def shard_of(self, index: int) -> Shard | None:
+        return sharding.shard_of(self._sharded[index]) if index in self._sharded else None
 
     def require_shardable(self, param: Param, as_matrix: Callable[[], TensorRule], by: str) -> None:
         if param.index in self._sharded and not param.frozen:

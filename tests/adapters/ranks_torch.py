@@ -137,13 +137,13 @@ def sums_and_matrices():
 
 
 def limits_of_shards():
-    for way in ("fsdp", "fsdp1", "fsdp1-original"):
-        with pytest.raises(ValueError, match="each matrix whole"):
+    for way in ("fsdp1", "fsdp1-original"):
+        with pytest.raises(ValueError, match=r"flattened by FSDP.*each matrix whole"):
             make(way, clopt.torch.Muon)
-    with pytest.raises(ValueError, match="whole tensor"):
-        make("fsdp", clopt.torch.LAMB)
-    with pytest.raises(ValueError, match="block scales"):
-        make("fsdp", state_dtype="int8")
+        with pytest.raises(ValueError, match="whole tensor"):
+            make(way, clopt.torch.LAMB)
+        with pytest.raises(ValueError, match="block scales"):
+            make(way, state_dtype="int8")
     mixed = [*make("fsdp")[0].parameters(), torch.ones(1, device=DEVICE, requires_grad=True)]
     with pytest.raises(ValueError, match="sharded alike"):
         clopt.torch.SGD(mixed, **OPTIONS, process_group=dist.group.WORLD)

@@ -217,6 +217,9 @@ class OnTheCpu:
                 driver.lanes.add(handle := next(driver.handles))
                 return handle
 
+            def keep_for_current_stream(self, tensor):
+                pass
+
             def synchronize(self, where):
                 pass
 

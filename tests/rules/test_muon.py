@@ -211,7 +211,7 @@ def test_the_workspace_does_not_grow_with_the_model():
             orthogonalize.Matrices(orthogonalize.Matrix(768, n, n, n, 0), (0,))
             for n in (768, 2304, 3072, 3072)
         ]
-        return orthogonalize.Workspace(products.Products(), layer * layers)._room(2**31)
+        return orthogonalize._room(layer * layers, 2**31)
 
     assert max(room(1)) < max(room(12)) <= max(room(1000)) <= 2**25
 

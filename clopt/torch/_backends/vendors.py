@@ -33,6 +33,10 @@ class Vendor(ABC):
         with self.module.stream(self.module.Stream(where, priority=-1)):
             return self.current_stream(where)
 
+    def keep_for_current_stream(self, tensor: torch.Tensor) -> None:
+        """Keep torch from reusing this memory, once freed, until the current stream is done."""
+        tensor.record_stream(self.module.current_stream(tensor.device))
+
     def synchronize(self, where: torch.device) -> None:
         self.module.synchronize(where)
 

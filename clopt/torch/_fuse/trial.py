@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clopt.torch import _sharding as sharding
 from clopt.torch import _views as views
 from clopt.torch._fuse.call import FusedCall
 from clopt.torch._fuse.layers import Layer
 from clopt.torch._fuse.refusal import CannotFuseError, refuse
 from clopt.torch._fuse.swapped import Swap, Swapped
+from clopt.torch._sharding import tensors as sharding
 
 
 def try_out(model: Any, keywords: dict[str, Any]) -> None:

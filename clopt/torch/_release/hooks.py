@@ -18,6 +18,7 @@ from torch.autograd import Variable
 from clopt._errors import warn
 from clopt._optim.step import MOST_BUCKETS
 from clopt._params.groups import defaults_of
+from clopt.torch import _views as views
 from clopt.torch._backends import table
 from clopt.torch._backends.vendors import VENDORS
 from clopt.torch._release import edits, limits
@@ -30,6 +31,7 @@ from clopt.torch._release.stand_in import (
     norms_of,
     record_of,
 )
+from clopt.torch._sharding import tensors as sharding
 from clopt.torch._weights import all_params, is_filled, label_of, names_of
 
 # Each bucket costs a launch and a plan, and until then the memory of its gradients.
@@ -119,7 +121,7 @@ class Release:
             param.grad = param.grad.read("the backward pass")
         if self._accumulating or param.grad is None:
             return
-        step = self._step or self._open()
+        step = self._step or self._open_on_all_ranks()
         if id(param) not in self._hooks:  # It has been taken out of its group.
             return
         stream = _stream(param)
@@ -132,11 +134,20 @@ class Release:
             step.bucket[id(param)] = param
             step.nbytes += param.nbytes
 
-    def _open(self) -> _Step:
+    def _open_on_all_ranks(self) -> _Step:
+        """If a bucket were refused on one rank, the others would wait in FSDP2's collectives."""
+        with self._optimizer._roll_call() as roll_call:
+            self._require_possible()
+            roll_call.answer()
+        return self._open()
+
+    def _require_possible(self) -> None:
         self.follow_weights()
         with self._optimizer._locked():
-            self._optimizer._current()
+            self._optimizer._current().follow_options(leave_rates=True)
             limits.require_possible(self._optimizer)
+
+    def _open(self) -> _Step:
         self._reads.expired, self._reads, self._step = True, Reads(), _Step()
         return self._step
 
@@ -159,7 +170,7 @@ class Release:
         step = self._step or _Step(ending=True)
         for index, param, label in updated:
             record = Record(label, norms, index, self._reads)
-            param.grad = StandIn(param if param.grad is None else param.grad, record)
+            param.grad = _stand_in(param, record)
             step.updated[id(param)] = _Updated(param, record, param._version)
             if not step.ending:
                 edits.count_data_edits(param)
@@ -179,6 +190,8 @@ class Release:
                 f"{self._taken} is also in a later optimizer, so this one has stopped stepping; "
                 "to use it again, assign to its gradient_release"
             )
+        if not self._step:
+            self._require_possible()
         step = self._step or self._open()
         rest = [p for p in all_params(self._optimizer.param_groups) if id(p) not in step.updated]
         if step.updated and _all_dropped(step, rest):
@@ -250,6 +263,18 @@ class Release:
 def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:
     if owner := release():
         owner.arrived(param)
+
+
+def _stand_in(param: Tensor, record: Record) -> Tensor:
+    grad = views.local(param if param.grad is None else param.grad)
+    stand_in: Tensor = StandIn(grad, record)
+    if not views.is_distributed(param):
+        return stand_in
+    vendor = VENDORS.get(grad.device.type)
+    if vendor and not isinstance(grad, StandIn):
+        # With hybrid sharding, FSDP2 allocates a gradient on one stream and hooks it on another.
+        vendor.keep_for_current_stream(grad)
+    return sharding.like(param, stand_in)
 
 
 def _at_end_of_backward(action: Callable[[], None]) -> None:

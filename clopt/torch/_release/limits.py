@@ -2,7 +2,9 @@
 
 from typing import Any
 
-import torch
+import torch.distributed as dist
+
+from clopt.torch import _views as views
 
 _NEED_ALL = ("max_grad_norm", "scaler", "skip_nonfinite")
 
@@ -24,16 +26,28 @@ def require_possible(optimizer: Any) -> None:
         raise ValueError(
             "capturable does not work with gradient_release; leave out one or the other"
         )
-    # A weight does not tell whether DDP, or a loop of the user's, is going to average its gradient.
-    distributed = torch.distributed
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
-        raise ValueError(
-            "gradient_release would use each rank's gradients before they are averaged; leave it "
-            "out of distributed training"
-        )
+    if dist.is_available() and dist.is_initialized():
+        for group in vars(optimizer).get("param_groups", ()):
+            for param in group["params"]:
+                if param.requires_grad:
+                    _require_averaged(param)
     if optimizer._parts and optimizer._parts.stepper.sums_over_tensors:
         raise needs_all_gradients(name)
+
+
+def _require_averaged(param: Any) -> None:
+    """Under FSDP2, a weight's hook runs once its gradient has been averaged over the weight's mesh.
+
+    Any other weight does not tell whether DDP, or a loop of the user's, is going to do that later.
+    """
+    mesh = param.device_mesh if views.is_distributed(param) else None
+    if (1 if mesh is None else mesh.size()) < dist.get_world_size():
+        raise ValueError(
+            "gradient_release would use each rank's gradients before they are averaged; shard the "
+            "whole model over all ranks with FSDP2's fully_shard, or leave it out"
+        )
+    if mesh is not None and param.device.type not in (mesh.device_type, "meta"):
+        raise ValueError(
+            "gradient_release might use gradients that FSDP2 is still copying to the host; in the "
+            "place of its CPUOffloadPolicy, pass offload=True to the optimizer"
+        )

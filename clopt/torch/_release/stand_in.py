@@ -119,12 +119,18 @@ class StandIn(Tensor):
 
 
 def record_of(grad: Tensor | None) -> Record | None:
-    return grad.record if isinstance(grad, StandIn) else None
+    own = getattr(grad, "_local_tensor", grad)  # A sharded weight's stand-in is inside a DTensor.
+    return own.record if isinstance(own, StandIn) else None
 
 
 def _zero(grad: StandIn) -> Tensor:
     grad.record.zeroed = True
     return grad
+
+
+def _whole_view(grad: StandIn, shape: Sequence[int]) -> Any:
+    """A DTensor's `to_local` takes such a view."""
+    return StandIn(grad, grad.record) if tuple(shape) == grad.shape else None
 
 
 def _moved(grad: StandIn, dtype: Any = None, device: Any = None, **_: object) -> Any:
@@ -158,6 +164,7 @@ def _scaled(grad: StandIn, factor: Any) -> Tensor | None:
 # What can be done without the values. An answer of None means that this call needs them after all.
 _ANSWERS: dict[object, Callable[..., Tensor | None]] = {
     aten.detach.default: lambda grad: StandIn(grad, grad.record),
+    aten.view.default: _whole_view,
     aten.zero_.default: _zero,
     aten._to_copy.default: _moved,
     aten.linalg_vector_norm.default: _norm,

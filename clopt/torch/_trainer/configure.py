@@ -58,8 +58,6 @@ def _require_possible(trainer: Any, recipe: Recipe) -> None:
     arguments, keywords = trainer.args, recipe.keywords()
     if trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False):
         refuse("the first version of FSDP flattens the weights", "use FSDP2")
-    if trainer.is_fsdp_enabled and recipe.is_muon:
-        refuse("Muon needs each matrix whole, and FSDP shards them", "use DDP")
     if keywords.get("scaler") or callable(keywords["lr"]):
         refuse(
             "Trainer scales the loss and schedules the rate itself",

@@ -1,0 +1,1 @@
+"""Training in which each rank steps only a part of the model."""
