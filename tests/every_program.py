@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from clopt._ops import formats, norm
 from clopt._ops.convert import convert
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
+from clopt._tensors.shards import Cut, Shard
 from clopt._tensors.view import View
 
 
@@ -47,6 +49,10 @@ def launch_everything():
     convert(optimizer._params.device, 8, planes, version_1, formats.plain(FLOAT32))
     plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
     plan.planned(stream, lambda new: norm.add_finished_norms(new, [(View(), 0)], FLOAT32, [View()]))
+    sharded = clopt.Adafactor(matrix := [device(np.ones((4, 4)))])
+    one_rank = Shard((4, 4), (Cut(-2, Mock()),), (), None, ())
+    sharded._params.all[0] = replace(sharded._params.all[0], shard=one_rank)
+    sharded.step(clopt.zeros_like(matrix))
     x, y = device(np.ones((2, 300)), "float16"), device(np.ones((2, 300)), "bfloat16")
     for function in (clopt.clip_grad_norm, clopt.clip_grad_value, clopt.scale_grads):
         function(x, 1)

@@ -124,6 +124,16 @@ def test_data_parallel_with_torchrun():
     assert losses[-1] < losses[0] - 1
 
 
+@pytest.mark.slow
+def test_fsdp_with_muon_resumes_on_other_ranks(tmp_path):
+    script = EXAMPLES / "torch_fsdp.py", tmp_path, "--steps", 30
+    outputs = [torchrun(*script, ranks=ranks).stdout for ranks in (2, 3)]
+    first, second = (numbers(r"loss ([\d.]+)", output).ravel() for output in outputs)
+    assert "step 30 on 3 ranks" in outputs[1]
+    assert second[0] < first[0] - 1.5
+    assert second[-1] < first[-1]
+
+
 def test_data_parallel_with_mpiexec():
     output = mpiexec(2, EXAMPLES / "mpi_data_parallel.py", "--steps", 40).stdout
     assert numbers(r"loss ([\d.]+)", output) < 3

@@ -70,6 +70,13 @@ class Model(NamedTuple):
     heads_per_key: int = 4
     ligers_layers: bool = False  # for every contender, in the place of Qwen2's own
 
+    @property
+    def matrices(self) -> Shapes:
+        """Those of a Llama's layers."""
+        d, inner = self.width, round(self.width * self.expansion)
+        attention = (d, d), (d, d), *[(d // self.heads_per_key, d)] * 2
+        return (*attention, (inner, d), (inner, d), (d, inner)) * self.layers
+
     def shrunk(self, by: int) -> "Model":
         return self._replace(
             classes=max(self.classes // by, 2),
@@ -141,6 +148,7 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     offloaded = partial(Step, shapes=model, through="offload")
     needs = {"SGD": {"momentum": 0.9}, "LARS": {"lr": 0.1}}
     matrices = tuple(shape for shape in model[2:] if len(shape) == 2)
+    llamas = LLAMA.shrunk(by * (2 if cpu else 1)).matrices
     return {
         "main": [
             Step("AdamW", model),
@@ -173,6 +181,8 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Step("Muon", matrices, "Muon"),
             Step("clopt.torch Muon", matrices, "Muon", through="torch"),
             Step("clopt.tinygrad Muon", matrices, "Muon", through="tinygrad"),
+            Step("Muon, Llama", llamas, "Muon"),
+            Step("clopt.torch Muon, Llama", llamas, "Muon", through="torch"),
         ],
         "scale": [
             Step("AdamW, ten times the model", model * 10),

@@ -31,6 +31,8 @@ import clopt
 import clopt.torch
 from clopt._ops import iteration, orthogonalize
 from clopt.torch._backends import products
+from clopt.torch._sharding import roll_call
+from clopt.torch._sharding.groups import Group
 
 FOLDER, DEVICE, BACKEND, *SHAPE = sys.argv[1:]
 if DEVICE == "cuda":
@@ -59,6 +61,7 @@ CASES = {
     "caution": ("AdamW", {"caution": True}, 1e-4),
     "float16": ("AdamW", {"state_dtype": "float16"}, 1e-3),
     "int8": ("AdEMAMix", {"state_dtype": "int8"}, 0.05),
+    "bfloat16": ("AdamW", {"master_bits": 24, "state_dtype": "int8"}, 0.1),
     "int4": ("AdamW", {"state_dtype": "int4"}, 0.2),
 }
 
@@ -84,16 +87,21 @@ class Model(nn.ModuleList):
         return total
 
 
-def model_of(sharded=True, layers=LAYERS, **sharding):
+def dtype_of(case):
+    return torch.bfloat16 if case == "bfloat16" else torch.float32
+
+
+def model_of(sharded=True, layers=LAYERS, dtype=torch.float32, **sharding):
     torch.manual_seed(0)
-    model = Model(map(Layer, layers)).to(DEVICE)
+    model = Model(map(Layer, layers)).to(DEVICE, dtype)
     for module in [*model, model] if sharded else ():
         fully_shard(module, mesh=MESH, **sharding)
     return model
 
 
 def make(case, model=None, **changes):
-    (kind, options, _), model = CASES[case], model or model_of()
+    kind, options, _ = CASES[case]
+    model = model or model_of(dtype=dtype_of(case))
     return model, getattr(clopt.torch, kind)(model.parameters(), **{"lr": 0.05} | options | changes)
 
 
@@ -159,8 +167,8 @@ def moments(optimizer):
 
 
 def matches_one_process_and_resumes(case):
-    start, bound = weights(model_of(False)), CASES[case][2]
-    wanted = train(*make(case, model_of(False), state_dtype=None), range(6))
+    start, bound = weights(alone := model_of(False, dtype=dtype_of(case))), CASES[case][2]
+    wanted = train(*make(case, alone, state_dtype=None), range(6))
     train(*(first := make(case)), range(3))
     folder, saved = FOLDER / f"{case}@{'x'.join(SHAPE)}", moments(first[1])
     dcp.save(state_of(*first), checkpoint_id=folder)
@@ -360,7 +368,9 @@ narrow_state_is_narrow_and_travels_whole()
 columns_may_be_cut_too()
 a_users_rule_sums_after_the_iteration()
 an_infinity_on_one_rank_skips_on_all()
-if RANKS > 1:
+if RANKS == 1:  # A step needs no roll call, but this back end must be able to take one.
+    assert roll_call._worst({Group(dist.group.WORLD): True}, 2, 7) == 2
+else:
     a_refusal_on_one_rank_is_one_on_all()
 if RANKS == 4 and DEVICE == "cpu":
     tensor_parallel_too()

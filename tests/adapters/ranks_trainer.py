@@ -4,17 +4,23 @@ import sys
 
 import accelerate
 import peft
+import pytest
 import torch
 from torch.distributed.tensor import DTensor
 from training_runs import assert_same, logits_seen, model_of, outcome, trainer_of
 
-from clopt.torch import AdamW, configure_trainer
+from clopt.torch import AdamW, Muon, configure_trainer
 
 how, root = sys.argv[1:]
 settings = {"use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2}
 settings |= {"save_strategy": "steps", "save_steps": 3}
 
 if how == "fsdp2":
+    with_ddp = trainer_of(f"{root}/whole", **settings, max_grad_norm=0)
+    with pytest.raises(ValueError, match="before they are averaged"):
+        configure_trainer(with_ddp, gradient_release=True)
+    unsharded = outcome(configure_trainer(with_ddp, Muon))
+    accelerate.state.AcceleratorState._reset_state()
     settings |= {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
     start = accelerate.state.AcceleratorState.__init__
 
@@ -59,4 +65,11 @@ for make in model_of, tied, with_an_adapter:
     again = configure_trainer(trainer_of(folder, make(), **settings))
     assert_same(outcome(again, resume_from_checkpoint=f"{folder}/checkpoint-3"), got, 0)
     sys.stdout.write("agrees\n")
+if how == "fsdp2":
+    lean = {"state_dtype": "int8", "gradient_release": True}
+    folder, settings = f"{root}/muon", settings | {"max_grad_norm": 0}
+    assert_same(outcome(configure_trainer(trainer_of(folder, **settings), Muon)), unsharded)
+    got = outcome(configure_trainer(trainer_of(folder, **settings), Muon, **lean))
+    again = configure_trainer(trainer_of(folder, **settings), Muon, **lean)
+    assert_same(outcome(again, resume_from_checkpoint=f"{folder}/checkpoint-3"), got, 0)
 torch.distributed.destroy_process_group()

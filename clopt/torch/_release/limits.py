@@ -15,6 +15,13 @@ def needs_all_gradients(what: str, remedy: str = "leave out one or the other") -
     )
 
 
+def not_yet_averaged() -> ValueError:
+    return ValueError(
+        "gradient_release would use each rank's gradients before they are averaged; shard the "
+        "whole model over all ranks with FSDP2, or leave gradient_release out"
+    )
+
+
 def require_possible(optimizer: Any) -> None:
     """Raise ValueError if the optimizer's settings or its rule, as far as known yet, forbid it."""
     settings, name = optimizer._settings, type(optimizer).__name__
@@ -29,7 +36,7 @@ def require_possible(optimizer: Any) -> None:
     if dist.is_available() and dist.is_initialized():
         for group in vars(optimizer).get("param_groups", ()):
             for param in group["params"]:
-                if param.requires_grad:
+                if param.requires_grad and not param.is_meta:
                     _require_averaged(param)
     if optimizer._parts and optimizer._parts.stepper.sums_over_tensors:
         raise needs_all_gradients(name)
@@ -42,11 +49,8 @@ def _require_averaged(param: Any) -> None:
     """
     mesh = param.device_mesh if views.is_distributed(param) else None
     if (1 if mesh is None else mesh.size()) < dist.get_world_size():
-        raise ValueError(
-            "gradient_release would use each rank's gradients before they are averaged; shard the "
-            "whole model over all ranks with FSDP2's fully_shard, or leave it out"
-        )
-    if mesh is not None and param.device.type not in (mesh.device_type, "meta"):
+        raise not_yet_averaged()
+    if mesh is not None and param.device.type != mesh.device_type:
         raise ValueError(
             "gradient_release might use gradients that FSDP2 is still copying to the host; in the "
             "place of its CPUOffloadPolicy, pass offload=True to the optimizer"

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from clopt.torch._optimizer import TorchOptimizer
-from clopt.torch._release.limits import needs_all_gradients
+from clopt.torch._release.limits import needs_all_gradients, not_yet_averaged
 from clopt.torch._trainer.recipe import ADAMW, Recipe, refuse
 from clopt.torch._trainer.wrappers import Wrappers, is_stock, refuse_own_optimizer
 
@@ -73,6 +73,8 @@ def _require_possible(trainer: Any, recipe: Recipe) -> None:
         return
     if keywords["max_grad_norm"]:
         raise needs_all_gradients("clipping", "set max_grad_norm=0 in the arguments")
+    if arguments.world_size > 1 and not trainer.is_fsdp_enabled:
+        raise not_yet_averaged()
     if trainer.accelerator.scaler is not None:
         raise needs_all_gradients("fp16's loss scaling", "train with bf16")
     if arguments.auto_find_batch_size:
