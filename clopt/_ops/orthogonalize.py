@@ -83,6 +83,13 @@ class Matrices(NamedTuple):
         length, width = self.each.padded
         return len(self.starts) * length * width, len(self.starts) * width**2
 
+    @property
+    def is_tall(self) -> bool:
+        """Whether the weight already lies as the products take it, and so as they leave it."""
+        majors, minors, pitch, run, _ = self.each
+        in_turn = self.starts == tuple(range(0, self.sizes[0], majors * minors))
+        return self.each.padded == (majors, minors) and pitch == run == minors and in_turn
+
     def dtype_of_runs(self, products: Products, dtype: DType) -> DType | None:
         """The dtype in which they iterate on their Gram matrices, or None if they do not."""
         return products.dtype_of_runs(dtype) if self.each.is_long else None
@@ -210,7 +217,8 @@ def add_batch(
 ) -> list[View]:
     """Orthogonalize a batch that is in `buffers.target`. Returns the results' views.
 
-    `norms` are the partial results of each whole weight's norm.
+    `norms` are the partial results of each whole weight's norm. The results have the dtype in which
+    the batch is iterated.
     """
     dtype, wide = buffers.dtype, arithmetic(buffers.dtype)
     squares = _add_squares(plan, buffers, batch, norms, wide)
@@ -221,8 +229,9 @@ def add_batch(
     for run in iteration.runs(settings.triples, of_runs):
         products.add(plan, batch.stacks, buffers, list(iteration.products_of(run)))
         buffers = buffers._replace(source=buffers.target, target=buffers.source)
-    _add_arranging(plan, buffers, dtype, batch, factors, inward=False)
-    return batch.places(buffers.target, dtype)
+    _add_arranging(plan, buffers, buffers.dtype, batch, factors, inward=False)
+    tall, dense = (batch.places(buffer, dtype) for buffer in (buffers.source, buffers.target))
+    return [(tall if weight.is_tall else dense)[k] for k, weight in enumerate(batch.weights)]
 
 
 def _add_squares(
@@ -279,7 +288,8 @@ def _add_arranging(
         for dense in weight.within(place, dtype):
             tall = View((buffers.source,), tall_at * dtype.itemsize)
             views = {"dense": dense, "tall": tall, "factors": next(remaining_factors)}
-            jobs[matrix.run != matrix.minors].append(Job(tiles, views, fields))
+            if inward or not weight.is_tall:
+                jobs[matrix.run != matrix.minors].append(Job(tiles, views, fields))
             tall_at += length * width
     for interleaved, alike in jobs.items():
         kernel = _arranging(plan.profile, dtype, buffers.dtype, inward, interleaved)

@@ -45,6 +45,16 @@ def matrices_of(param: Param) -> Matrices:
     return Matrices.of(layout, param.rule.stacked)
 
 
+def dtypes_of(plan: Plan, workspace: Workspace, param: Param) -> tuple[DType, DType]:
+    """The dtypes of what is orthogonalized for this weight, and of the result."""
+    dtype = workspace.products.dtype(plan.profile, param.rule.arithmetic)
+    if not math.prod(param.whole_shape):
+        return dtype, dtype
+    # By the whole shape, so that a rank whose part is empty agrees with the others.
+    whole = Matrices.of(_dense(param.whole_shape, dtype).layout, param.rule.stacked)
+    return dtype, whole.dtype_of_runs(workspace.products, dtype) or dtype
+
+
 def add_own(plan: Plan, workspace: Workspace, work: Work) -> None:
     """For matrices that this rank holds whole."""
     (first, *rest), products = work.passes, workspace.products
@@ -141,7 +151,7 @@ class Gathering:
     def __init__(self, plan: Plan, workspace: Workspace, work: Work, team: Ranks) -> None:
         self._plan, self._products, self._work, self._team = plan, workspace.products, work, team
         self._wide = work.passes[0].kernel.arithmetic
-        self._dtype = dtype = self._products.dtype(plan.profile, self._wide)
+        self._dtype, self._result_dtype = dtype, _ = dtypes_of(plan, workspace, work.params[0])
         self._buffers, _ = workspace.buffers(plan, dtype)
         self._parts = [param.shard.parts() for param in work.params if param.shard]
         weights = list(map(matrices_of, work.params))
@@ -163,8 +173,9 @@ class Gathering:
                 for rank, pieces in enumerate(by_rank)
             ]
 
-        lists = in_my_replica(mine), in_my_replica(theirs), theirs, mine
-        return _Round(batches[me], tuple(_Messages(each, self._dtype) for each in lists))
+        parts_sent = (_Messages(in_my_replica(each), self._dtype) for each in (mine, theirs))
+        results = (_Messages(each, self._result_dtype) for each in (theirs, mine))
+        return _Round(batches[me], (*parts_sent, *results))
 
     def add(self) -> None:
         """A round's products run while the next round's parts and the last one's results travel."""
@@ -187,7 +198,7 @@ class Gathering:
         return self._transfer(this, _Box.PARTS_OUT, _Box.PARTS_IN)
 
     def _assemble(self, this: _Round) -> list[View]:
-        wholes = self._wholes(this, this.own.places(self._buffers.target, self._dtype))
+        wholes = self._wholes(this, this.own.places(self._buffers.target, self._dtype), self._dtype)
         maps.add_pairs(self._plan, "copy", *self._pairs(this, _Box.PARTS_IN, wholes))
         return wholes
 
@@ -196,7 +207,9 @@ class Gathering:
             return []
         norms = norm.add_each_norm(self._plan, wholes, self._wide)
         arguments = self._products, self._buffers, this.own, norms, self._work.settings
-        return self._wholes(this, orthogonalize.add_batch(self._plan, *arguments))
+        return self._wholes(
+            this, orthogonalize.add_batch(self._plan, *arguments), self._result_dtype
+        )
 
     def _send_results(self, this: _Round, results: Sequence[View]) -> _Transfer:
         within_results, in_messages = self._pairs(this, _Box.RESULTS_OUT, results)
@@ -223,10 +236,10 @@ class Gathering:
             job.views[operand] = view
         return jobs
 
-    def _wholes(self, this: _Round, places: Sequence[View]) -> list[View]:
+    def _wholes(self, this: _Round, places: Sequence[View], dtype: DType) -> list[View]:
         shapes = (self._work.params[k].whole_shape for k in this.own.members)
         pairs = zip(places, shapes, strict=True)
-        return [at._replace(layout=_dense(shape, self._dtype).layout) for at, shape in pairs]
+        return [at._replace(layout=_dense(shape, dtype).layout) for at, shape in pairs]
 
     def _pairs(
         self, this: _Round, box: _Box, wholes: Sequence[View]

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from clopt._devices.device import Buffer
-from clopt._dtypes import C_TYPES, arithmetic
+from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
 from clopt._ops import norm, orthogonalize
@@ -36,6 +36,7 @@ class _Kind(NamedTuple):
     p: Variable
     g: Variable | None
     settings: Settings | None
+    dtypes: tuple[DType, DType] | None  # of the argument of orthogonalize, and of its result
     cuts: Cuts
     team: Ranks | None
 
@@ -110,7 +111,8 @@ class Updates:
             p, g = users("p", weight), None if grad is None else users("g", grad)
             team = param.shard.team if param.shard and param.is_gathered else None
             own = settings.get((param.group, rule.iteration))
-            params, jobs = alike[_Kind(rule, p, g, own, param.cuts, team)]
+            dtypes = matrices.dtypes_of(plan, self.workspace, param) if own else None
+            params, jobs = alike[_Kind(rule, p, g, own, dtypes, param.cuts, team)]
             params.append(param)
             jobs.append(Job(weight.layout.size, views, _fields(param, seed)))
         work = []
@@ -119,8 +121,7 @@ class Updates:
             sizes = [max(len(rule.scalars), 1) * wide.itemsize] * len(jobs)
             for job, view in zip(jobs, plan.scratch(sizes, wide.itemsize), strict=True):
                 job.views["scalars"] = view
-            kept = self.workspace.products.dtype(plan.profile, wide) if kind.settings else None
-            lowered = lower(plan.profile, rule, kind.p, kind.g, verdict_type, kept)
+            lowered = lower(plan.profile, rule, kind.p, kind.g, verdict_type, kind.dtypes)
             work.append((kind, lowered, params, jobs))
         for number in range(across.sections + 1 if across else 1):
             summing = []

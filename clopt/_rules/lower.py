@@ -48,10 +48,11 @@ def lower(
     p: Variable,
     g: Variable | None,
     verdict_type: str | None,
-    workspace: DType | None,
+    workspace: tuple[DType, DType] | None,
 ) -> Lowered:
     """`p` and `g` are as their user stores them, and `verdict_type` is None if there is none.
 
+    `workspace` has the dtypes of the argument of orthogonalize, and of its result.
     Without a gradient it is one pass, which changes the weights alone and counts no step.
     """
     lowering = _Lowering(profile, rule, p, g, verdict_type, workspace)
@@ -77,11 +78,11 @@ class _Lowering:
         p: Variable,
         g: Variable | None,
         verdict_type: str | None,
-        workspace: DType | None,
+        workspace: tuple[DType, DType] | None,
     ) -> None:
         self._profile, self._rule, self._p, self._g = profile, rule, p, g
         self._verdict_type, self._ctype = verdict_type, C_TYPES[rule.arithmetic]
-        self._workspace = formats.plain(workspace or rule.arithmetic)
+        self._argument, self._result = map(formats.plain, workspace or [rule.arithmetic] * 2)
         # Every number that is kept for the tensor, a row, a column or a matrix, as it appears.
         self._levels: dict[str, Level] = {s.name: s.per for s in rule.states if s.per != "element"}
         self._levels |= dict.fromkeys(rule.shared, "optimizer")
@@ -131,8 +132,8 @@ class _Lowering:
                 Variable(s.name, s.format, True, writes, divisor=divisors.get(s.name))
                 for s in states
             ),
-            *([Variable(ARGUMENT, self._workspace, False, True)] if ARGUMENT in words else []),
-            *([Variable(RESULT, self._workspace)] if RESULT in words else []),
+            *([Variable(ARGUMENT, self._argument, False, True)] if ARGUMENT in words else []),
+            *([Variable(RESULT, self._result)] if RESULT in words else []),
         ]
         spread = tuple((name, self._levels[name]) for name in self._mentioned(words, *LINES))
         operands, context = self._uniforms(words, states)

@@ -79,7 +79,7 @@ class Layer(nn.Module):
         return total
 
 
-class Model(nn.ModuleList):
+class Model(nn.Sequential):
     def forward(self, step):
         total, noise = torch.zeros((), device=DEVICE), torch.Generator().manual_seed(step)
         for layer in self:
@@ -93,7 +93,7 @@ def dtype_of(case):
 
 def model_of(sharded=True, layers=LAYERS, dtype=torch.float32, **sharding):
     torch.manual_seed(0)
-    model = Model(map(Layer, layers)).to(DEVICE, dtype)
+    model = Model(*map(Layer, layers)).to(DEVICE, dtype)
     for module in [*model, model] if sharded else ():
         fully_shard(module, mesh=MESH, **sharding)
     return model
@@ -349,6 +349,15 @@ def tensor_parallel_too():
         clopt.torch.Muon([nn.Parameter(distribute_tensor(start[:7], mesh, cuts))])
 
 
+def in_16_bits(patch):
+    """As on NVIDIA's cards: parts travel in bfloat16, and long matrices' results in float16."""
+    start, wanted = weights(model_of(False)), train(*make("muon", model_of(False)), range(2))
+    patch.setattr(products, "_has_bfloat16", lambda _: True)
+    patch.setattr(products.TorchProducts, "dtype_of_runs", products.Products.dtype_of_runs)
+    patch.setattr(products, "_LEAST_BLOCK", 8)
+    require_near(train(*make("muon"), range(2)), wanted, start, 0.05, "16 bits")
+
+
 def offloaded(patch):
     """Through a stream, with pinned state, and then through copies."""
     wanted, start = train(*make("muon"), range(2)), weights(model_of(False))
@@ -375,7 +384,7 @@ else:
 if RANKS == 4 and DEVICE == "cpu":
     tensor_parallel_too()
 gradient_release()
-for check in (each_matrix_is_orthogonalized_once, offloaded):
+for check in (each_matrix_is_orthogonalized_once, in_16_bits, offloaded):
     with pytest.MonkeyPatch.context() as monkeypatch:
         check(monkeypatch)
 dist.barrier()

@@ -191,3 +191,27 @@ def test_an_edit_of_prodigys_estimate_takes_hold():
     optimizer.param_groups[0]["d"] = 0.5
     (resumed := start(clopt.torch.Prodigy)[1]).load_state_dict(optimizer.state_dict())
     assert optimizer.d == resumed.d == resumed.param_groups[0]["d"] == 0.5
+
+
+def test_a_gram_matrix_in_blocks_is_the_same(stream, monkeypatch):
+    shapes = [(100, 41), (41, 100), (512, 256), (24, 70)]
+    wanted = go(*start(clopt.torch.Muon, stream.device, shapes), [0])
+    monkeypatch.setattr(products, "_LEAST_BLOCK", 8)
+    got = go(*start(clopt.torch.Muon, stream.device, shapes), [0])
+    assert np.linalg.norm(got - wanted) < np.linalg.norm(wanted) * (
+        0.02 if stream.device == "cuda" else 1e-5
+    )
+
+
+def test_products_are_summed_in_float32_whatever_torch_allows(stream, monkeypatch, request):
+    matmul, bmm, allowed = torch.backends.cuda.matmul, torch.bmm, []
+
+    def noting(*arguments, **options):
+        allowed.append(matmul.allow_fp16_accumulation)
+        return bmm(*arguments, **options)
+
+    request.addfinalizer(lambda: setattr(matmul, "allow_fp16_accumulation", False))
+    matmul.allow_fp16_accumulation = True
+    monkeypatch.setattr(torch, "bmm", noting)
+    go(*start(clopt.torch.Muon, stream.device, [(8, 8)]), [0])
+    assert set(allowed) == {False} and matmul.allow_fp16_accumulation

@@ -114,3 +114,18 @@ def test_tinygrad(name):
                 got.float().numpy(), wanted.float().numpy(), 0, tolerance(name)
             )
         assert frozen(optimizer.state_dict()["clopt"]) == frozen(straight.state_dict()["clopt"])
+
+
+@pytest.mark.parametrize(("state_dtype", "error"), [("int8", 0.05), ("int4", 0.3)])
+def test_narrow_state_of_three_ranks_loads_in_one_process(state_dtype, error):
+    """The first matrix's rows are whole blocks, so it alone is not rounded again."""
+    fixture = torch.load(released.FIXTURES / "v2-torch-three-ranks.pt")[state_dtype]
+    model = torch.nn.Sequential(torch.nn.Linear(32, 5), torch.nn.Linear(5, 14))
+    optimizer = clopt.torch.AdamW(model.parameters(), state_dtype=state_dtype)
+    optimizer.load_state_dict(saved := fixture["saved"])
+    for index, entry in optimizer.state_dict(portable=True)["state"].items():
+        for key, wanted in fixture["decoded"][index].items():
+            assert (entry[key] - wanted).norm() <= (error if index else 1e-6) * wanted.norm()
+    saved["state"][2]["exp_avg_scale"] = saved["state"][2]["exp_avg_scale"][:-1]
+    with pytest.raises(clopt.CheckpointError, match=r"exp_avg_scale of params\[2\].*\(13, 5\)"):
+        optimizer.load_state_dict(saved)

@@ -18,6 +18,7 @@ from clopt._devices import arrays, opencl
 from clopt._devices.profile import POCL, VENDORS, profile_of
 from clopt._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from clopt._ops import iteration, orthogonalize, products
+from clopt._optim.matrices import rounds_of
 from clopt._programs import source
 
 ONLY_DIRECTION = {"lr": 1.0, "weight_decay": 0, "momentum": 0}
@@ -109,7 +110,7 @@ def test_the_gram_matrix_costs_no_accuracy_on_steep_spectra(tile, coefficients, 
 
     by_runs, singly = errors(0), errors(np.inf)
     assert (by_runs != singly).all()
-    assert (by_runs < singly + 3e-6).all()  # In float32, either may be ahead by a few roundings.
+    assert (by_runs < singly + 1e-5).all()  # That margin is float32's own error on these.
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, None])
@@ -445,3 +446,17 @@ def test_a_users_rule_takes_stacks_too(tmp_path):
     kind, grads = own_rule(tmp_path, rule, {"stacked": Hyper(False)}), normal([(3, 9, 5)])
     kind([p := np.zeros((3, 9, 5), "f")], stacked=True).step(grads)
     assert distance(-p, by_expert(grads[0])) < 0.04
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8, 64])
+def test_ranks_share_the_matrices_evenly(ranks):
+    """Those of a Llama of 8B parameters."""
+    sides = [(14336, 4096)] * 3 + [(4096, 4096), (4096, 1024)] * 2
+    weights = [orthogonalize.Matrices(orthogonalize.Matrix(m, n, n, n, 0), (0,)) for m, n in sides]
+    weights, settings = weights * 32, orthogonalize.Settings((USUAL,) * 5, 0)
+    work = [weight.work(products.Products(), BFLOAT16, settings) for weight in weights]
+    rounds = rounds_of(weights, work, ranks, orthogonalize._room(weights, 2**31))
+    owned = [[k for batches in rounds for k in batches[rank].members] for rank in range(ranks)]
+    assert sorted(k for own in owned for k in own) == list(range(len(weights)))
+    loads = [sum(work[k] for k in own) for own in owned]
+    assert max(loads) - min(loads) <= max(work)

@@ -16,6 +16,8 @@ from clopt._ops.products import Buffers, Products, Stack
 from clopt.torch import _views as views
 from clopt.torch._backends.vendors import VENDORS
 
+_LEAST_BLOCK = 1024  # On an H100, smaller blocks of a Gram matrix lose more than they save.
+
 
 class TorchProducts(Products):
     """For a card's stream, or a CPU that works on the host's memory."""
@@ -66,23 +68,35 @@ def _multiply(
                 a, b, c = coefficients
                 torch.baddbmm(left, left, right, beta=b, alpha=c, out=out)
                 out.diagonal(0, 1, 2).add_(a)  # Adding a X to the last product would copy X.
+            elif kind == "gram":
+                _gram(left, out)
             else:
                 torch.bmm(left if kind == "apply" else left.mT, right, out=out)
     return device.marker()()
+
+
+def _gram(tall: torch.Tensor, out: torch.Tensor) -> None:
+    """For a large one, make only the blocks on and below the diagonal, and copy the others."""
+    _, length, width = tall.shape
+    blocks = min(max(width // _LEAST_BLOCK, 1), 4) if length >= 2 * width else 1
+    side = -(-width // (8 * blocks)) * 8
+    for start in range(0, width, side):
+        band, upto = slice(start, start + side), slice(start + side)
+        torch.bmm(tall[..., band].mT, tall[..., upto], out=out[:, band, upto])
+        if start:
+            out[:, :start, band].copy_(out[:, band, :start].mT)
 
 
 @contextmanager
 def _summing_in_float32() -> Iterator[None]:
     """A program may have let cuBLAS sum in float16. A run would magnify those errors."""
     matmul = torch.backends.cuda.matmul
-    if not getattr(matmul, "allow_fp16_accumulation", False):  # It came with torch 2.7.
-        yield
-        return
+    allowed = matmul.allow_fp16_accumulation
     try:
         matmul.allow_fp16_accumulation = False
         yield
     finally:
-        matmul.allow_fp16_accumulation = True
+        matmul.allow_fp16_accumulation = allowed
 
 
 def _has_bfloat16(device: torch.device) -> bool:
