@@ -17,6 +17,7 @@ from clopt._grads import (
 )
 from clopt._optim.clipping import StepResult
 from clopt._optim.optimizer import Optimizer
+from clopt._optim.sparse import Rows
 from clopt._rules.declare import Hyper, State
 from clopt._scaler import LossScaler
 
@@ -68,6 +69,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "Rows",
     "Rprop",
     "ScheduleFreeAdamW",
     "State",

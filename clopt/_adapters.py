@@ -12,9 +12,10 @@ _DECLARATION = {"template", "hyperparameters", "states", "check", "constants"}
 
 
 def descendants(kind: type[Optimizer] = Optimizer) -> Iterator[type[Optimizer]]:
-    """Every optimizer that has been declared, earlier ones first."""
+    """Every optimizer that has been declared for all interfaces, earlier ones first."""
     for child in kind.__subclasses__():
-        if hasattr(child, "_declaration") and not child.__name__.startswith("_"):
+        is_hidden = child.__name__.startswith("_") or child._only_sparse
+        if hasattr(child, "_declaration") and not is_hidden:
             yield child
         yield from descendants(child)
 

@@ -22,6 +22,14 @@ class CheckpointError(Error):
     """Saved state is damaged, or does not fit the optimizer that loads it."""
 
 
+class ShapeError(CheckpointError):
+    """An array of the state is for a weight of another shape."""
+
+    def __init__(self, message: str, label: str = "") -> None:
+        super().__init__(message)
+        self.label = label  # of the weight
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line, however many adapters and wrappers lie between."""
     frame, level = inspect.currentframe(), 1

@@ -17,6 +17,7 @@ from clopt._losses import heads
 from clopt._losses.chain import chain
 from clopt._ops import formats, norm
 from clopt._ops.convert import convert
+from clopt._optim.builtin.adam import SparseAdam
 from clopt._optim.capture import Graphs
 from clopt._programs.render import KERNELS
 from clopt._tensors.shards import Cut, Shard
@@ -49,6 +50,13 @@ def launch_everything():
     convert(optimizer._params.device, 8, planes, version_1, formats.plain(FLOAT32))
     plan.planned(stream := optimizer._params.device, Graphs(stream).add_count)
     plan.planned(stream, lambda new: norm.add_finished_norms(new, [(View(), 0)], FLOAT32, [View()]))
+    for storage in ({"max_grad_norm": 1, "ema_decay": 0.5}, THREE_BYTES, FORMATS["bfloat16-24"][1]):
+        dtype = "bfloat16" if "state_dtype" in storage else "float32"
+        rows = clopt.Rows(device([0, 0], "int64"), device(np.ones((2, 32)), dtype))
+        lazy = clopt.AdamW([device(np.ones((2, 32)), dtype)], lazy=True, **storage)
+        lazy.step([rows], zero_grads=True)
+    rows = clopt.Rows(device([0], "int32"), device([1]))
+    SparseAdam([device([1, 2])]).step([rows])
     sharded = clopt.Adafactor(matrix := [device(np.ones((4, 4)))])
     one_rank = Shard((4, 4), (Cut(-2, Mock()),), (), None, ())
     sharded._params.all[0] = replace(sharded._params.all[0], shard=one_rank)

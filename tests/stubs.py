@@ -21,6 +21,7 @@ FOLDER = Path(clopt.__file__).parent / "_typed"
 # Of the keywords that no `Hyper` declares.
 TYPES = {
     "maximize": "bool",
+    "lazy": "bool",
     "master_bits": "int",
     "stochastic_rounding": "bool",
     "state_dtype": "StateDType",
@@ -168,11 +169,11 @@ def for_torch(kinds):
     text = TOP + "from torch import Tensor, dtype\n" + imports
     text += "from clopt.torch._optimizer import TorchOptimizer\n"
     own = SWITCHES | {"offload": False, "process_group": None, "gradient_release": False}
-    for kind in kinds:
+    for kind in [*kinds, clopt.torch.SparseAdam._kind]:
         options = keywords(kind, "float | Tensor") | {n: (TYPES[n], v) for n, v in own.items()}
         options["state_dtype"] = "StateDType | dtype", None
         text += optimizer(kind, "TorchOptimizer", options, positional_names(kind))
-    return f"{text}__all__ = {[*sorted(built_in()), *functions]}\n"
+    return f"{text}__all__ = {[*sorted(built_in()), 'SparseAdam', *functions]}\n"
 
 
 def for_tinygrad(kinds):

@@ -134,6 +134,14 @@ def test_fsdp_with_muon_resumes_on_other_ranks(tmp_path):
     assert second[-1] < first[-1]
 
 
+@pytest.mark.slow
+def test_word_embeddings_reach_torchs_loss():
+    output = python(EXAMPLES / "word_embeddings.py", "--steps", 150).stdout
+    theirs, ours, *narrow = numbers(r"loss ([\d.]+),", output).ravel()
+    assert theirs < 2.8 and ours == pytest.approx(theirs, abs=1e-3)  # It starts at 4.16.
+    assert narrow == pytest.approx([theirs] * 2, rel=0.01)
+
+
 def test_data_parallel_with_mpiexec():
     output = mpiexec(2, EXAMPLES / "mpi_data_parallel.py", "--steps", 40).stdout
     assert numbers(r"loss ([\d.]+)", output) < 3

@@ -13,7 +13,7 @@ import pyopencl as cl
 import clopt
 from clopt._bench import ours
 from clopt._bench.ours import Trial
-from clopt._bench.workloads import Head, Iteration, Loss, Step, Workload, gpt2
+from clopt._bench.workloads import Head, Iteration, Loss, Step, Table, Workload, gpt2
 from clopt._devices.profile import is_cpu
 
 _IN_A_ROW = 5
@@ -109,9 +109,9 @@ class Bench:
             row[f"peers_{key}"] = {name: each[key] for name, each in others.items() if key in each}
         return [row]
 
-    def _trials(self, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
+    def _trials(self, workload: Step | Loss | Table, compiles: bool) -> dict[str, Trial]:
         """A trial for each contender, or none if the adapter's framework cannot use this device."""
-        if (through := workload.through) == "tinygrad":
+        if (through := workload.through) == "tinygrad" and not isinstance(workload, Table):
             if not (self._queue and self._peers and find_spec("tinygrad")):
                 return {}
             from clopt._bench import tinygrad_peer
@@ -124,7 +124,7 @@ class Bench:
             from clopt._bench import peers
 
             trials = peers.trials(self._torch_device, workload, compiles)
-        if self._queue and not through:
+        if self._queue and not (through or isinstance(workload, Table)):
             trials["clopt"] = ours.trial(self._queue, workload)
         return {name: trial for name, trial in trials.items() if self._peers or name == "clopt"}
 

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any
 
 import pyopencl as cl
 import torch
 
 from clopt._bench.ours import Trial, traffic
-from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Shapes, Step
+from clopt._bench.workloads import ALL_BFLOAT16, SEVEN_BYTES, Loss, Shapes, Step, Table
 from clopt._devices.choice import cpu_queue
 from clopt._devices.profile import is_cpu
 from clopt._errors import DeviceError
@@ -63,11 +64,13 @@ def waiter(device: torch.device) -> Run:
     )
 
 
-def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[str, Trial]:
+def trials(device: torch.device, workload: Step | Loss | Table, compiles: bool) -> dict[str, Trial]:
     wait = waiter(device)
     if device.type in VENDORS:
         module_of(device).set_device(device)
         module_of(device).empty_cache()
+    if isinstance(workload, Table):
+        return _tables(device, workload, wait)
     if workload.through == "graph" and device.type != "cuda":
         return {}
     if workload.through == "offload" and device.type == "cpu" and not _cpu_queue():
@@ -83,6 +86,29 @@ def trials(device: torch.device, workload: Step | Loss, compiles: bool) -> dict[
         if workload.through == "offload" and device.type != "cpu" and (queue := _cpu_queue()):
             found["clopt through copies"] = _adapted(device, workload, wait, queue)
     return found
+
+
+def _tables(device: torch.device, table: Table, wait: Run) -> dict[str, Trial]:
+    shape = table.rows, table.width
+    torch.sparse.check_sparse_tensor_invariants.disable()  # Else torch's optimizers warn.
+
+    def gradient() -> torch.Tensor:
+        """As the backward pass of `nn.Embedding(sparse=True)` makes it."""
+        chance = torch.rand(1, table.lookups, dtype=torch.float64, device="cpu")
+        rows = (table.rows + 1) ** chance - 1 if table.zipf else table.rows * chance
+        values = torch.randn(table.lookups, table.width, device=device)
+        return torch.sparse_coo_tensor(rows.long().to(device), values, shape)
+
+    def trial(kind: Any) -> Trial:
+        param, turns = torch.zeros(shape, device=device, requires_grad=True), cycle(gradients)
+        return Trial(kind([param]).step, wait, 0, lambda: setattr(param, "grad", next(turns)))
+
+    gradients = [gradient() for _ in range(3)]
+    return {
+        "clopt": trial(importlib.import_module("clopt.torch").SparseAdam),
+        "torch SparseAdam": trial(torch.optim.SparseAdam),
+        "torch Adagrad": trial(torch.optim.Adagrad),
+    }
 
 
 def _cpu_queue() -> cl.CommandQueue | None:

@@ -58,6 +58,19 @@ class Head:
     loss: str = "mean"  # or "tokens", with a factor for each row, or "distillation"
 
 
+@dataclass(frozen=True)
+class Table:
+    """A step of SparseAdam on an embedding table, through torch."""
+
+    name: str
+    rows: int
+    width: int
+    lookups: int
+    zipf: bool = False  # The k-th most common row is looked up 1/k as often as the first.
+    through: str = "torch"
+    compiled: bool = False
+
+
 class Model(NamedTuple):
     family: str
     classes: int
@@ -103,7 +116,7 @@ class Iteration:
         return bool(self.options.get("gradient_release"))
 
 
-Workload = Step | Loss | Head | Iteration
+Workload = Step | Loss | Table | Head | Iteration
 
 GPT2 = Model("gpt2", 50304, 768, 12, 8)
 LLAMA = Model("llama", 128256, 2048, 16, 2)  # 1.24B parameters
@@ -137,6 +150,10 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
     def head(width: int, classes: int, remark: str = "", **options: Any) -> Head:
         name, dtype = f"{width} x {classes}{remark}", "float32" if cpu else "bfloat16"
         return Head(name, rows, width, max(classes // shrink, 2), dtype, **options)
+
+    def table(name: str, count: int, zipf: bool = False) -> Table:
+        count = max(count // shrink // (10 if cpu else 1), 1)
+        return Table(name, count, 64, max(2**18 // shrink, 1), zipf)
 
     def fine_tuning(name: str, size: Model) -> Iteration:
         size = size._replace(batch=1) if cpu else size
@@ -183,6 +200,11 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             Step("clopt.tinygrad Muon", matrices, "Muon", through="tinygrad"),
             Step("Muon, Llama", llamas, "Muon"),
             Step("clopt.torch Muon, Llama", llamas, "Muon", through="torch"),
+        ],
+        "sparse": [
+            table("uniform lookups", 10**7),
+            table("Zipf's lookups", 10**7, zipf=True),
+            table("uniform lookups, a tenth of the rows", 10**6),
         ],
         "scale": [
             Step("AdamW, ten times the model", model * 10),

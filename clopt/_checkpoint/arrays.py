@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clopt._dtypes import BFLOAT16, INT16
-from clopt._errors import CheckpointError
+from clopt._errors import CheckpointError, ShapeError
 from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._params.state import Entry
@@ -56,6 +56,7 @@ def require(
 ) -> None:
     array = entry[key]
     if array.shape != shape:
-        raise CheckpointError(f"{key} of {label} was saved with shape {array.shape}, not {shape}")
+        message = f"{key} of {label} was saved with shape {array.shape}, not {shape}"
+        raise ShapeError(message, label)
     if array.dtype not in dtypes:
         raise CheckpointError(f"{key} of {label} was saved as {array.dtype}, not {dtypes[0]}")

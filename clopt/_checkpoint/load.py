@@ -13,7 +13,7 @@ from clopt._change import Action
 from clopt._checkpoint import arrays, shards
 from clopt._checkpoint.matching import Checkpoint, Saved, checking, field
 from clopt._dtypes import BFLOAT16, INT8, INT16, INT64
-from clopt._errors import CheckpointError
+from clopt._errors import CheckpointError, ShapeError
 from clopt._ops import formats
 from clopt._params import state
 from clopt._params.groups import checked_option, loaded_options
@@ -230,6 +230,7 @@ def _checked_order(label: str, order: Sequence[Any], rank: int) -> Order:
 
 def _require_shape(param: Param, saved: Sequence[Any]) -> None:
     if tuple(saved) != (shape := param.weight.layout.shape):
-        raise CheckpointError(
-            f"{param.weight.label} has shape {shape}, but was saved with shape {tuple(saved)}"
+        label = param.weight.label
+        raise ShapeError(
+            f"{label} has shape {shape}, but was saved with shape {tuple(saved)}", label
         )

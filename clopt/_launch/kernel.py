@@ -57,6 +57,7 @@ class Kernel:
     flushes: bool = False  # Numbers below 1e-38 may be 0. In a rule, they may be divisors.
     tile_bytes: int = 0  # of local memory, beside arrays with an entry for each work-item
     limit: str = ""  # names an argument. A job's units beyond that number are left alone.
+    own_groups: bool = False  # Each piece has as many work-groups as its job's field "groups" says.
     by_address: frozenset[str] = frozenset()  # operands whose slot is in the array `addresses`
 
     def flags(self, profile: Profile) -> tuple[str, ...]:
@@ -81,7 +82,7 @@ class Kernel:
 @lru_cache(512)
 def source_of(kernel: Kernel, profile: Profile) -> Source:
     own, slots = dict(kernel.context), kernel.slots(profile)
-    ctypes = dict.fromkeys(operand.ctype for operand in kernel.operands)
+    ctypes = {operand.ctype for operand in kernel.operands} | {own.get("also_moves")}
     context = {
         "kernel": kernel,
         "profile": profile,
@@ -90,7 +91,7 @@ def source_of(kernel: Kernel, profile: Profile) -> Source:
         "scalar": C_TYPES[kernel.arithmetic],
         "doubles": "double" in (*ctypes, C_TYPES[kernel.arithmetic], own.get("verdict_type")),
         "slots": dict(zip(kernel.operands, slots, strict=True)),
-        "most_slots": max(slots),
+        "most_slots": max(slots, default=0),
         "slot_bits": SLOT_BITS,
         "instructions": _INSTRUCTIONS,
         "c_types": C_TYPES,

@@ -80,10 +80,10 @@ class Table:
             piece.append(length + len(tail))
             tail += [len(dims), *chain.from_iterable(dims)]
         self._piece_starts.append(len(self._words))
-        self.piece_groups.append(-(-units // kernel.chunk))
+        self.piece_groups.append(groups_of(kernel, job, units))
         self._words += piece + tail
         self.groups += self.piece_groups[-1]
-        self.units += units
+        self.units += 0 if kernel.own_groups else units  # Such work does not follow the units.
 
     def words(self) -> NDArray[np.int64]:
         head = -(-self.groups // 2)
@@ -92,6 +92,11 @@ class Table:
         table.view(np.uint32)[: self.groups] = starts
         table[head:] = self._words
         return table
+
+
+def groups_of(kernel: Kernel, job: Job, units: int) -> int:
+    """The work-groups for so many units of this job."""
+    return job.fields["groups"] if kernel.own_groups else -(-units // kernel.chunk)
 
 
 def tables(
@@ -104,7 +109,9 @@ def tables(
 ) -> Iterator[Table]:
     """Cover each unit of each job once, with at most `piece` units and `max_pieces` a launch."""
     table = Table(kernel, slots, remote)
-    jobs, opening = _largest_first(jobs) if max(slots) > 1 and not remote else (jobs, math.inf)
+    jobs, opening = (
+        _largest_first(jobs) if max(slots, default=0) > 1 and not remote else (jobs, math.inf)
+    )
     for job in jobs:
         for start in range(0, job.units, piece):
             units = min(piece, job.units - start)
@@ -118,7 +125,7 @@ def tables(
                 yield table
                 table, opening = Table(kernel, slots, remote), math.inf
             table.add(job, start, units, memory)
-    if table.units:
+    if table.groups:
         yield table
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clopt._change import Action, Change
-from clopt._devices.device import Outcome
+from clopt._devices.device import Event, Outcome
 from clopt._launch.plan import Plan
 from clopt._launch.result import Result
 from clopt._tensors.bindings import Bindings
@@ -30,6 +30,8 @@ class Run:
         direct = plan.device.profile.uses_host_memory
         self._on_host = self._staged or (direct and any(b.addresses for b in self._bindings))
         self._outcomes: list[Outcome] = []
+        self._arguments = arguments  # A kernel does not keep its buffers alive.
+        self.done: Event = None
 
     def actions(self) -> list[Action]:
         return [self._send, self._enqueue, self._end]
@@ -63,7 +65,7 @@ class Run:
 
     def _end(self) -> None:
         device = self._plan.device
-        done = device.submit(self._outcomes)
+        self.done = done = device.submit(self._outcomes)
         if self.result:
             self.result.written = done
         for each in self._bindings:

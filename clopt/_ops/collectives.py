@@ -24,7 +24,7 @@ class _Once:
 
     def begin(self) -> Outcome:
         if self._begun:
-            raise Error("a step was interrupted while it exchanged data with other ranks")
+            raise Error("a step failed or was interrupted while it exchanged data with other ranks")
         self._begun = True
         self._action()
         return self._device.marker()()

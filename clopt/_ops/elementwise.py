@@ -10,7 +10,7 @@ from clopt._devices.profile import Profile
 from clopt._dtypes import C_TYPES, DType
 from clopt._launch.kernel import Argument, Kernel, Operand
 from clopt._launch.plan import Plan
-from clopt._launch.planner import Job
+from clopt._launch.planner import Job, groups_of
 from clopt._ops import formats
 from clopt._ops.formats import Format
 from clopt._tensors.view import View
@@ -29,6 +29,7 @@ class Variable:
     users: bool = False  # its first plane is a user's tensor
     strided: bool = False
     divisor: str | None = None  # for a format that is a ratio, the variable of the second moment
+    summed: bool = False  # It is a sparse gradient, which its walker finds among the rows' sums.
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -42,7 +43,7 @@ class Variable:
                 scattered=self.users and not plane.suffix,
                 strided=self.strided and not plane.suffix,
             )
-            for plane in self.format.planes
+            for plane in (() if self.summed else self.format.planes)
         )
 
     @property
@@ -159,7 +160,7 @@ def add_each_reducing(
 ) -> tuple[View, list[tuple[View, int]]]:
     """Like `add_reducing`, but in place of their number, it returns each job's place and count."""
     size = partial_bytes(arithmetic)
-    counts = [-(-job.units // kernel.chunk) for kernel, job in work]
+    counts = [groups_of(kernel, job, job.units) for kernel, job in work]
     (partials,) = plan.scratch([max(sum(counts), 1) * size])
     placed, each, offset = [], [], 0
     for (kernel, job), count in zip(work, counts, strict=True):

@@ -12,8 +12,9 @@ from clopt._dtypes import C_TYPES, DType
 from clopt._launch.kernel import Argument, Kernel, Operand
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._ops import elementwise
+from clopt._ops import elementwise, rows
 from clopt._ops.elementwise import Sum, SumKind, Variable, users
+from clopt._ops.rows import Sparse
 from clopt._tensors.view import View
 
 VERDICT_BYTES = 56
@@ -46,9 +47,11 @@ def add_norm(
     arithmetic: DType,
     kind: SumKind,
     narrowed: Container[View] = (),
+    sparse: Iterable[Sparse] = (),
 ) -> Partials:
     """The norm of all the tensors as one vector. Those in `narrowed` are read as float32."""
     work = [_work(plan, grad, arithmetic, kind, grad in narrowed) for grad in grads]
+    work += [rows.norm_work(plan.profile, grad, arithmetic) for grad in sparse]
     return elementwise.add_reducing(plan, work, arithmetic)
 
 

@@ -1,7 +1,7 @@
 """The part of a step that looks at all gradients first: unscaling, clipping and skipping."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from clopt._launch.plan import Plan
 from clopt._launch.result import Latest, Result
 from clopt._ops import norm
 from clopt._ops.elementwise import partial_bytes
+from clopt._ops.rows import Sparse
 from clopt._params.backend import SumAcross
 from clopt._params.params import Params
 from clopt._scaler import LossScaler, checked_scaler
@@ -24,15 +25,21 @@ class StepResult:
 
     def __init__(self, verdict: Result | Latest | None, skipped: bool = False) -> None:
         self._verdict, self._skipped = verdict, skipped
+        self._report: Callable[[], object] = bool  # raises for what only the device could find
 
     @property
     def skipped(self) -> bool:
         """Whether the step was left out because a gradient was inf or NaN."""
+        self._report()
+        return self._was_skipped()
+
+    def _was_skipped(self) -> bool:
         return self._skipped if self._verdict is None else bool(self._verdict.read()["skipped"])
 
     @property
     def grad_norm(self) -> float | None:
         """The global L2 norm after scaling and before clipping. None if the step took none."""
+        self._report()
         return None if self._verdict is None else norm.norm_in(self._verdict.read())
 
     def __repr__(self) -> str:
@@ -80,14 +87,21 @@ class Clipping:
     def arguments(self, grad_scale: float) -> dict[str, Any]:
         return {"max_norm": self.max_norm or math.inf, "grad_scale": grad_scale, **self._scaling}
 
-    def add(self, plan: Plan, params: Params, grads: Mapping[int, View], arithmetic: DType) -> None:
+    def add(
+        self,
+        plan: Plan,
+        params: Params,
+        grads: Mapping[int, View],
+        sparse: Iterable[Sparse],
+        arithmetic: DType,
+    ) -> None:
         # What is finite here, and infinite in its own weight's arithmetic, must count as infinite.
         narrowed = {
             grad
             for index, grad in grads.items()
             if grad.layout.dtype == arithmetic != params.all[index].rule.arithmetic
         }
-        partials = norm.add_norm(plan, grads.values(), arithmetic, "norm", narrowed)
+        partials = norm.add_norm(plan, grads.values(), arithmetic, "norm", narrowed, sparse)
         sum_across = params.sum_across
         if sum_across:
             (total,) = plan.scratch([partial_bytes(arithmetic)])

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from clopt._params.groups import GLOBAL, Group, loaded_options, refuse_unknown
+from clopt._params.param import Param
 from clopt._params.params import NewGroup, Params
 from clopt._rules.declare import Declaration
 from clopt._tensors.fingerprint import Fingerprint
@@ -52,6 +53,15 @@ def new_group(declaration: Declaration, given: Any, defaults: Mapping[str, Any])
     names, arrays = named_tensors(given["params"])
     group = Group.checked(declaration, {**defaults, **overrides})
     return NewGroup(group, arrays, names or [None] * len(arrays))
+
+
+def index_of(weight: object, weights: Sequence[object]) -> int:
+    for index, each in enumerate(weights):
+        if each is weight:
+            return index
+    raise ValueError(
+        "old is not a weight of this optimizer; pass the very object that it was given"
+    )
 
 
 class GivenGroups:
@@ -130,6 +140,11 @@ class GivenGroups:
         for k, given in enumerate(self.dicts):
             self._arrays[k] = [next(remaining) for _ in self._arrays[k]]
             given["params"] = list(self._arrays[k])
+
+    def put_weight(self, old: Param, array: Any) -> None:
+        """Show this array in the place of a param's weight. It is safe to repeat."""
+        own = [array if each is old.weight.array else each for each in self._arrays[old.group]]
+        self._arrays[old.group], self.dicts[old.group]["params"] = own, list(own)
 
     def in_order(self, grads: Any, count: int) -> list[Any]:
         """The gradients in the order of the `count` weights, with None for absent ones."""

@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 from clopt import _checks
 from clopt._change import Change
 from clopt._checkpoint import file, load, matching, save
-from clopt._devices.arrays import device_for
+from clopt._devices.arrays import DeviceArray, device_for
 from clopt._devices.device import Device
 from clopt._devices.driver import guard
 from clopt._optim import ema, template
 from clopt._optim.clipping import StepResult, checked_max_norm
-from clopt._optim.given import GivenGroups, as_groups, new_group
+from clopt._optim.given import GivenGroups, as_groups, index_of, new_group
 from clopt._optim.signature import Rate, keywords_of, only_shows_keywords, show_keywords
+from clopt._optim.sparse import Rows, with_rows
 from clopt._optim.step import Stepper
 from clopt._params.backend import Backend, Owner
 from clopt._params.groups import (
@@ -33,7 +34,7 @@ from clopt._params.params import Params
 from clopt._rules.declare import Declaration, Hyper, State
 from clopt._tensors.tensor import Readable
 
-Grads = Iterable[Readable | None] | Mapping[str, Any]
+Grads = Iterable[Readable | Rows | None] | Mapping[str, Any]
 
 DEFAULT: Any = inspect.Parameter.empty
 
@@ -44,6 +45,10 @@ def require_constructed(optimizer: object, member: str, name: str) -> None:
         raise TypeError(
             f"{name} is the optimizer's own setting; assign it after super().__init__()"
         )
+
+
+def _values_from(weight: Any, row: int) -> Any:
+    return (weight.get() if isinstance(weight, DeviceArray) else weight)[row:]
 
 
 class Optimizer:
@@ -63,6 +68,12 @@ class Optimizer:
 
     _declaration: ClassVar[Declaration]
     _needs_small_steps: ClassVar[bool] = False
+    _only_sparse: ClassVar[bool] = False
+
+    @staticmethod
+    def _rests(options: Mapping[str, Any]) -> bool:
+        """Whether a gradient of 0 changes nothing, so that a sparse one gives the dense result."""
+        return False
 
     @staticmethod
     def check(options: Mapping[str, Any]) -> None:
@@ -87,6 +98,8 @@ class Optimizer:
             cls.check,
             cls.constants,
             cls._needs_small_steps,
+            author._rests if template.is_built_in(author) else Optimizer._rests,
+            cls._only_sparse,
         )
         if cls.__init__ is Optimizer.__init__ or only_shows_keywords(cls.__init__):
             show_keywords(cls, keywords_of(cls._declaration))
@@ -135,8 +148,9 @@ class Optimizer:
         """Unscale, check and clip the gradients, and update the weights.
 
         `grads` is a sequence in the order of the weights, or a mapping by name. None, or an
-        absent name, leaves that weight, its state and its step count alone. `grad_scale`
-        multiplies the gradients as they are read. `zero_grads` clears them afterwards.
+        absent name, leaves that weight, its state and its step count alone. `Rows` is a gradient of
+        some rows. `grad_scale` multiplies the gradients as they are read. `zero_grads` clears them
+        afterwards.
 
         Returns a `StepResult`. With device arrays the call does not wait for the device, unless a
         schedule needs to know how many steps were skipped. A gradient or an option that does not
@@ -145,7 +159,9 @@ class Optimizer:
         grad_scale = _checks.number("grad_scale", grad_scale)
         with guard, self._lock:
             in_order = self._groups.in_order(grads, len(self._current().all))
-            return self._stepper.step(in_order, grad_scale, bool(zero_grads))
+            any_sparse = Rows in set(map(type, in_order))
+            given = with_rows(self._params, in_order) if any_sparse else in_order
+            return self._stepper.step(given, grad_scale, bool(zero_grads))
 
     @property
     def lr(self) -> float:
@@ -175,6 +191,7 @@ class Optimizer:
     def steps(self) -> int:
         """How many steps were applied. Skipped ones do not count, so this may wait for a step."""
         with guard, self._lock:
+            self._stepper.report_strays()
             return self._params.progress.steps
 
     @property
@@ -194,6 +211,20 @@ class Optimizer:
             self._params.add(
                 groups, [partial(self._groups.put, len(self._params.groups), groups, names)]
             )
+
+    def resize(self, old: Any, new: Any, keep: Any = None) -> None:
+        """Step the weight `new` in the place of `old`, with the state of the rows that it keeps.
+
+        `keep` is the indices of the old rows that `new` starts with, or a mask of them. By default
+        it is all. Any further rows get fresh state. Raises ValueError, and changes nothing, if
+        `old` is not a weight of this optimizer or if the shapes do not fit.
+        """
+        with guard, self._lock:
+            params = self._current()
+            index = index_of(old, [param.weight.array for param in params.all])
+            show = partial(self._groups.put_weight, params.all[index], new)
+            keep = keep.get() if isinstance(keep, DeviceArray) else keep
+            params.resize(index, new, keep, partial(_values_from, new), [show])
 
     def ema(self) -> Any:
         """A copy of the weights' running average: a dict if they have names, else a list.
@@ -229,6 +260,7 @@ class Optimizer:
         Its loader also needs each array as a tensor, from `torch.from_numpy`.
         """
         with guard, self._lock:
+            self._stepper.report_strays()
             with suppress(ValueError):  # A step refuses a negative rate, but it can be saved.
                 self._current()
             save.require_loadable(self._params, self._groups.options(self._params))

@@ -4,25 +4,31 @@ All that can fail comes first: checking the gradients, and finding or making a p
 kernels and counting the step are then one change, which is made whole or not at all.
 """
 
+import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from clopt import _checks
 from clopt._change import Action
 from clopt._devices.arrays import FrameworkArray
+from clopt._devices.driver import guard
 from clopt._errors import Error
 from clopt._launch.cache import PlanCache
 from clopt._launch.plan import Plan, planned
 from clopt._launch.result import Latest
 from clopt._launch.run import Run
-from clopt._ops import maps
+from clopt._ops import maps, rows
 from clopt._ops.norm import verdict_dtype
 from clopt._ops.orthogonalize import Workspace
+from clopt._ops.rows import Sparse
+from clopt._optim import sparse
 from clopt._optim.across import rule_across
 from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
+from clopt._optim.sparse import WithRows
 from clopt._optim.stall import Stall
 from clopt._optim.updates import Updates
 from clopt._params.backend import Backend, Owner
@@ -54,9 +60,20 @@ class _Stages(NamedTuple):
 _NO_RESULT = StepResult(None)
 
 
-def _by_weight(grads: Sequence[Any] | Addresses) -> Sequence[object]:
+Given: TypeAlias = Sequence[Any] | Addresses | WithRows  # the gradients of one step
+
+
+def _by_weight(grads: Given) -> Sequence[object]:
     """An item for each weight, which is None if that weight has no gradient."""
+    if isinstance(grads, WithRows):
+        dense = _by_weight(grads.arrays)[: -2 * len(grads.sparse)]
+        return [grads.sparse.get(index, grad) for index, grad in enumerate(dense)]
     return grads.layouts if isinstance(grads, Addresses) else grads
+
+
+def _is_unchecked(grads: Given) -> bool:
+    """Whether there are indices that only the device can see."""
+    return isinstance(grads, WithRows) and not all(e.is_checked for e in grads.sparse.values())
 
 
 class Stepper:
@@ -92,11 +109,11 @@ class Stepper:
         self._require_grads, self._releases = missing == "error", False
         self._version = -1  # of the params, for which the plans were made
         self._workspace: Workspace | None = None  # It outlives plans.
-        self._stall = Stall()
+        self._stall, self._strays = Stall(), sparse.Strays(backend.device)
 
     def step(
         self,
-        grads: Sequence[Any] | Addresses,
+        grads: Given,
         grad_scale: float = 1.0,
         zero_grads: bool = False,
         ends: bool = True,
@@ -113,11 +130,13 @@ class Stepper:
         params.require_own_weights()
         if not progress.training:
             raise Error("the weights are in their form for evaluation; call train() first")
+        self._strays.require_none(params, waits=False)
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
-        # A sum over all tensors has to be taken before any bucket can be updated, and other ranks
-        # have other buckets.
-        if len(params.backend.buckets) <= 1 or self._updates.across or self._updates.exchanging:
+        # A sum over all tensors has to be taken before any bucket can be updated, other ranks
+        # have other buckets, and lookups are to be sorted only once.
+        at_once = self._updates.across or self._updates.exchanging or isinstance(grads, WithRows)
+        if len(params.backend.buckets) <= 1 or at_once:
             first = self._run(grads, _Stages(zeroes=bool(zero_grads), beside=not ends), grad_scale)
             actions = params.backend.around(first.actions())
         else:
@@ -128,6 +147,8 @@ class Stepper:
             ready(partial(self._signature, grads))
         verdict = first.result
         result = StepResult(verdict) if verdict else _NO_RESULT
+        if _is_unchecked(grads):
+            result = self._searching(first, StepResult(verdict), actions)
         tried, last_verdict = progress.count
         count = tried + ends, verdict if self.clipping.skips else last_verdict
         actions.append(partial(setattr, progress, "count", count))
@@ -136,12 +157,30 @@ class Stepper:
             self._stall.note(verdict)
         return result
 
-    def _signature(self, grads: Sequence[Any] | Addresses) -> int:
-        """Only numbers are hashed, since a string's hash differs from process to process."""
-        present = _by_weight(grads)
-        exchanging = (p for p in self._updates.exchanging if present[p.index] is not None)
-        rules = [(param.index, len(param.rule.sections)) for param in exchanging]
-        return hash((self.clipping.active, *rules, *self._updates.settings().values()))
+    def _searching(self, run: Run, result: StepResult, actions: list[Action]) -> StepResult:
+        """For a step that searches for stray indices: have its result and later calls tell."""
+        actions.append(lambda: self._strays.expect(run.done))
+        stepper = weakref.ref(self)  # A result that a user keeps must not keep the state alive.
+
+        def report() -> None:
+            if alive := stepper():
+                with guard:
+                    alive.report_strays()
+
+        result._report = report
+        return result
+
+    def report_strays(self) -> None:
+        """Raise if a sparse gradient on the device has had an index out of range. This may wait."""
+        self._strays.require_none(self.params, waits=True)
+
+    def _signature(self, grads: Given) -> int:
+        """Python's own hash of a string differs from process to process."""
+        present, groups = _by_weight(grads), self.params.groups
+        exchanging = [p for p in self._updates.exchanging if present[p.index] is not None]
+        structures = [groups[k].structure for k in sorted({param.group for param in exchanging})]
+        facts = self.clipping.active, [param.index for param in exchanging], structures
+        return zlib.crc32(repr((facts, list(self._updates.settings().values()))).encode())
 
     def _update_numbers(self, grad_scale: float) -> None:
         """With clipping, the verdict's factor already includes `grad_scale`."""
@@ -191,7 +230,10 @@ class Stepper:
         result = StepResult(verdict) if clipping.active else _NO_RESULT
         graphs.keep(params, run, self.rates)
         params.progress.replayed = graphs.replays, verdict
-        params.commit([*run.actions(), self._notice(grads, result)], run.started)
+        actions = run.actions()
+        if _is_unchecked(grads):
+            result = self._searching(run, StepResult(result._verdict), actions)
+        params.commit([*actions, self._notice(grads, result)], run.started)
         return result
 
     def _notice(self, grads: Any, result: StepResult) -> Action:
@@ -251,47 +293,71 @@ class Stepper:
         self._plans = PlanCache(params.device, addresses, params.occupied, buckets)
         self._version = params.version
 
-    def _run(self, grads: Sequence[Any] | Addresses, stages: _Stages, grad_scale: float) -> Run:
+    def _run(self, grads: Given, stages: _Stages, grad_scale: float) -> Run:
+        arrays, arguments = grads, self.clipping.arguments(grad_scale)
+        tables, searches = [], _is_unchecked(grads)
+        if isinstance(grads, WithRows):
+            tables = [sparse.table_of(self.params, *each) for each in grads.sparse.items()]
+            arguments |= self._updates.scratch.arguments(tables, grads.sparse.values())
+            arrays = grads.arrays
+        assert not isinstance(arrays, WithRows)
+
         def fill(plan: Plan, views: list[View]) -> None:
-            present = [index for index, grad in enumerate(_by_weight(grads)) if grad is not None]
-            self._fill(plan, dict(zip(present, views, strict=True)), stages)
+            dense = _by_weight(arrays)[: len(self.params.all)]
+            present = [index for index, grad in enumerate(dense) if grad is not None]
+            in_plan = sparse.in_plan(tables, views[len(present) :])
+            self._fill(plan, dict(zip(present, views, strict=False)), stages, in_plan, searches)
 
         gather = partial(self._gather, grads, stages)
-        purpose = stages, *self._updates.settings().values()
-        found = self._plans.find(purpose, grads, gather, fill, self.arrays_are_fixed)
-        arguments = self.clipping.arguments(grad_scale)
+        purpose = stages, searches, *tables, *self._updates.settings().values()
+        found = self._plans.find(purpose, arrays, gather, fill, self.arrays_are_fixed)
         return Run(*found, arguments, self._updates.weights, *self.clipping.bindings)
 
-    def _gather(
-        self, grads: Sequence[Any] | Addresses, stages: _Stages, bindings: Bindings
-    ) -> None:
-        arrays = grads.arrays(bindings.device) if isinstance(grads, Addresses) else grads
-        described = []
-        for param, array in zip(self.params.all, arrays, strict=True):
+    def _gather(self, grads: Given, stages: _Stages, bindings: Bindings) -> None:
+        given = grads.arrays if isinstance(grads, WithRows) else grads
+        arrays = given.arrays(bindings.device) if isinstance(given, Addresses) else given
+        described, params = [], self.params
+        for param, array, any_kind in zip(params.all, arrays, _by_weight(grads), strict=False):
             weight = param.weight
             if array is not None:
-                label = weight.label.replace("params", "grads", 1)
+                sparse.require_dense_allowed(params, label := sparse.label_of(param))
                 described.append(
                     grad := describe(bindings.device, label, array, writes=stages.zeroes)
                 )
                 require_shape(grad, weight.layout.shape, "its weight")
                 bindings.add(grad, weight.layout.order, writes=stages.zeroes)
-            elif self._require_grads and stages.clips and not param.frozen:
+            elif any_kind is None and self._require_grads and stages.clips and not param.frozen:
                 raise ValueError(
                     f"{weight.label} has no gradient; give it one, or pass missing_grad='skip'"
                 )
-        self.params.occupied.refuse(described, "pass a copy of the gradient")
+        params.occupied.refuse(described, "pass a copy of the gradient")
+        if isinstance(grads, WithRows):
+            sparse.bind(bindings, params, grads, arrays[len(params.all) :], stages.zeroes)
 
-    def _fill(self, plan: Plan, grads: dict[int, View], stages: _Stages) -> None:
+    def _fill(
+        self,
+        plan: Plan,
+        dense: dict[int, View],
+        stages: _Stages,
+        by_rows: Mapping[int, Sparse] = {},
+        searches: bool = False,
+    ) -> None:
+        if tables := list(by_rows.values()):
+            rows.add_sums(plan, tables)
+            if searches:
+                rows.add_stray_search(plan, tables, self._strays.note)
+            plan.scratch_only = len(plan.commands)
         if stages.clips and self.clipping.active:
-            self.clipping.add(plan, self.params, grads, self._updates.widest)
+            self.clipping.add(plan, self.params, dense, tables, self._updates.widest)
         if stages.updates and self._releases:
-            self._updates.add_gradient_norms(plan, grads)
+            self._updates.add_gradient_norms(plan, dense)
             plan.scratch_only = len(plan.commands)
         if stages.updates:
             verdict = self.clipping.verdict if self.clipping.active else None
+            grads: dict[int, View | Sparse] = {**dense, **by_rows}
             self._updates.add(plan, grads, self.params.progress.seed, verdict, beside=stages.beside)
         if stages.zeroes:  # Not in the update: weights may share a gradient, and it may be skipped.
-            maps.add_in_place(plan, "zero", dict.fromkeys(grads.values()))
+            maps.add_in_place(plan, "zero", dict.fromkeys(dense.values()))
+            rows.add_zeroing(plan, tables)
         if stages.counts and self.graphs:
             self.graphs.add_count(plan)

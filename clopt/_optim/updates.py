@@ -12,9 +12,10 @@ from clopt._devices.device import Buffer
 from clopt._dtypes import C_TYPES, DType, arithmetic
 from clopt._launch.plan import Plan
 from clopt._launch.planner import Job
-from clopt._ops import norm, orthogonalize
+from clopt._ops import formats, norm, orthogonalize
 from clopt._ops.elementwise import Variable, users
 from clopt._ops.orthogonalize import Settings, Workspace
+from clopt._ops.rows import Scratch, Sparse
 from clopt._optim import matrices
 from clopt._optim.across import Across, require_alike, rule_across
 from clopt._optim.matrices import matrices_of
@@ -60,6 +61,7 @@ class Updates:
         self.workspace = Workspace(params.backend.products, own, gathered)
         if earlier and (earlier.weights, earlier.gathered) == (own, gathered):
             self.workspace = earlier
+        self.scratch = Scratch(params.device)  # for sparse gradients
         # The weights whose update needs other ranks.
         self.exchanging = [param for param in params.all if param.cuts]
 
@@ -87,7 +89,7 @@ class Updates:
     def add(
         self,
         plan: Plan,
-        grads: Mapping[int, View | None],
+        grads: Mapping[int, View | Sparse | None],
         seed: int,
         verdict: View | None = None,
         rule_of: Callable[[Param], TensorRule] | None = None,
@@ -101,7 +103,8 @@ class Updates:
         settings, across = self.settings(), None if rule_of else self.across
         shared = self.across.views if self.across else {}
         verdict_type = C_TYPES[self.widest] if verdict else None
-        for index, grad in grads.items():
+        for index, given in grads.items():
+            sparse, grad = (given, None) if isinstance(given, Sparse) else (None, given)
             param, weight = self._params.all[index], self.weights.fixed(self.weights.views[index])
             rule = rule_of(param) if rule_of else param.rule
             self._require_room(plan, param, weight, grad or weight)
@@ -109,12 +112,16 @@ class Updates:
             views |= {"p": weight, "g": grad or View(), "verdict": verdict or View()}
             views["numbers"] = self.numbers.view(param.group, param.rule)
             p, g = users("p", weight), None if grad is None else users("g", grad)
+            fields = _fields(param, seed)
+            if sparse:
+                g = Variable("g", formats.plain(rule.arithmetic), summed=True)
+                fields |= sparse.fields(plan.profile)
             team = param.shard.team if param.shard and param.is_gathered else None
             own = settings.get((param.group, rule.iteration))
             dtypes = matrices.dtypes_of(plan, self.workspace, param) if own else None
             params, jobs = alike[_Kind(rule, p, g, own, dtypes, param.cuts, team)]
             params.append(param)
-            jobs.append(Job(weight.layout.size, views, _fields(param, seed)))
+            jobs.append(Job(weight.layout.size, views, fields))
         work = []
         for kind, (params, jobs) in alike.items():
             rule, wide = kind.rule, kind.rule.arithmetic

@@ -64,6 +64,10 @@ class Owner:
     The two notices are part of the change that they report, and must be safe to repeat.
     """
 
+    def is_complex(self, index: int) -> bool:
+        """Whether this weight's last axis holds the two parts of a complex number."""
+        return False
+
     def shard_of(self, index: int) -> Shard | None:
         """How this weight is divided among ranks, if it is."""
         return None

@@ -16,7 +16,7 @@ from clopt._rules.tensor_rule import Structure, structure_of
 # What every optimizer's groups have beside its own hyperparameters, with the defaults.
 FORMATS = {"master_bits": 32, "stochastic_rounding": False, "state_dtype": None}
 STORAGE = {**FORMATS, "ema_decay": None}
-COMMON = {"maximize": False, **STORAGE}
+COMMON = {"maximize": False, "lazy": False, **STORAGE}
 # What holds for a whole optimizer.
 GLOBAL = {
     "max_grad_norm": None,
@@ -50,7 +50,8 @@ def loaded_options(current: Mapping[str, Any], saved: Mapping[str, Any]) -> dict
 def later_options(declaration: Declaration) -> dict[str, Any]:
     """The options that checkpoints of earlier releases lack, with their defaults."""
     hyperparameters = declaration.hyperparameters.items()
-    return {name: hyper.default for name, hyper in hyperparameters if isinstance(hyper, LaterHyper)}
+    own = {name: hyper.default for name, hyper in hyperparameters if isinstance(hyper, LaterHyper)}
+    return own | {"lazy": COMMON["lazy"]}
 
 
 def refuse_unknown(owner: str, given: Iterable[str], known: Mapping[str, object]) -> None:

@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 from clopt._change import Action, Change
 from clopt._errors import Error
 from clopt._launch.run import Run
-from clopt._params import state
+from clopt._params import resize, state
 from clopt._params.backend import Backend, Owner, SumAcross
-from clopt._params.groups import Group
+from clopt._params.groups import Group, rate_at
 from clopt._params.param import FROZEN, RESIDUAL, Param, allocate
 from clopt._params.progress import Progress
 from clopt._params.state import Entry
 from clopt._rules.declare import Declaration
-from clopt._rules.tensor_rule import Structure, require_suitable, stored_state, tensor_rule
+from clopt._rules.tensor_rule import (
+    StoredState,
+    Structure,
+    require_suitable,
+    stored_state,
+    tensor_rule,
+)
 from clopt._tensors.overlap import Occupied, refuse_overlap
 from clopt._tensors.tensor import Tensor, describe
 
@@ -144,11 +150,47 @@ class Params:
             if array is not param.weight.array or not weight.same_elements(param.weight):
                 revised[index] = self.revised(param, weight, self.groups[param.group].structure)
         if revised:
-            weights = [revised.get(param.index, param).weight for param in self.all]
-            refuse_overlap(weights, (), TIED_WEIGHTS)
-            (occupied := Occupied()).add(weights)
-            occupy = partial(setattr, self, "occupied", occupied)
+            occupy = self._occupying(revised)
             self.replace(revised, self._converted_state(revised), [occupy])
+
+    def resize(
+        self,
+        index: int,
+        array: Any,
+        keep: Any,
+        values_from: Callable[[int], Any],
+        extra_actions: Iterable[Action],
+    ) -> None:
+        """Step this array in the place of a weight, with the state of the rows in `keep`.
+
+        `values_from` returns the array's rows from the given one on, as a NumPy array.
+        """
+        self.require_whole()
+        self.require_own_weights()
+        old = self.all[index]
+        group, weight = self.groups[old.group], self._describe(old.weight.label, array)
+        rows = resize.kept_rows(weight.label, keep, old.weight.layout, weight.layout)
+        new = self.revised(old, weight, group.structure)
+        new = replace(new, states=dict(old.states), arrays={})
+        occupy = self._occupying({index: new})
+        lr = rate_at(self.declaration, group.options["lr"], self.progress.steps)
+        members = self.declaration.members(group.options | {"lr": lr})
+
+        def initial(own: StoredState) -> Any:
+            if own.initial == "p":
+                return values_from(rows.size)
+            return members[own.initial] if isinstance(own.initial, str) else own.initial
+
+        with self.reading():
+            entry = resize.resized_entry(self.device, old, new, rows, initial)
+        self.replace({index: new}, {index: entry}, [occupy, *extra_actions])
+
+    def _occupying(self, revised: Mapping[int, Param]) -> Action:
+        """Refuse weights that would overlap. Returns the action that notes their memory."""
+        weights = [revised.get(param.index, param).weight for param in self.all]
+        refuse_overlap(weights, (), TIED_WEIGHTS)
+        (occupied := Occupied()).add(weights)
+        return partial(setattr, self, "occupied", occupied)
 
     def revised(self, param: Param, weight: Tensor, structure: Structure) -> Param:
         """The param as it would be with this weight and structure, before allocation."""
@@ -191,12 +233,12 @@ class Params:
         self, weight: Tensor, name: str | None, index: int, group: int, structure: Structure
     ) -> Param:
         rule_if = partial(tensor_rule, self.declaration, structure, weight.layout.dtype)
-        rule = rule_if(len(weight.layout.shape) >= 2)
-        require_suitable(weight.label, weight.layout, self.declaration, structure, rule)
+        rule = rule_if(len(weight.layout.shape) - self.owner.is_complex(index) >= 2)
         states = {} if weight.array is FROZEN else {state.name: state for state in rule.states}
         shard = None if weight.array is FROZEN else self.owner.shard_of(index)
         param = Param(weight, name, index, group, index, rule, shard, states)
         self.owner.check(param, partial(rule_if, True))
+        require_suitable(weight.label, weight.layout, self.declaration, structure, rule)
         return param
 
     def _converted_state(self, revised: Mapping[int, Param]) -> dict[int, Entry]:
@@ -216,8 +258,9 @@ class Params:
                 if entry and before.shape != after.shape:
                     raise ValueError(
                         f"{new.weight.label} has changed its shape from {before.shape} to "
-                        f"{after.shape}, and its state cannot follow; change it back, or in torch, "
-                        "delete its entry of optimizer.state"
+                        f"{after.shape}, and its state cannot follow. To keep, drop or add rows, "
+                        "call optimizer.resize. Otherwise change it back, or in torch, delete its "
+                        "entry of optimizer.state"
                     )
                 if not alike:
                     entry.pop(RESIDUAL, None)  # It holds further digits of the old dtype.

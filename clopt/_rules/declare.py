@@ -200,6 +200,9 @@ class Declaration:
     check: Callable[[Mapping[str, Any]], None]
     constants: Callable[[Mapping[str, Any]], Mapping[str, float]]
     needs_small_steps: bool  # The rule cannot start if its first, tiny steps are rounded away.
+    # Whether, with these options, a gradient of 0 leaves an element and its state as they are.
+    rests: Callable[[Mapping[str, Any]], bool]
+    only_sparse: bool
 
     def __post_init__(self) -> None:
         if "lr" not in self.hyperparameters:

@@ -14,7 +14,7 @@ from clopt._devices.profile import Profile, Shape
 from clopt._dtypes import C_TYPES, DType
 from clopt._errors import BuildError
 from clopt._launch.kernel import Kernel, Operand
-from clopt._ops import elementwise, formats
+from clopt._ops import elementwise, formats, rows
 from clopt._ops.elementwise import Sum, Variable
 from clopt._rules.axes import LINES
 from clopt._rules.calls import ARGUMENT, RESULT
@@ -93,6 +93,9 @@ class _Lowering:
         sections = list(self._rule.sections)
         opens = sections and sections[0].level == "tensor" and not sections[0].reductions
         passes = [self.per_tensor(sections.pop(0) if opens else _EMPTY, advances=True)]
+        if self._g and self._g.summed:
+            per_element = [state for state in self._rule.states if state.per == "element"]
+            passes += map(self._starting, sorted(per_element, key=lambda state: state.format.ratio))
         phases: list[Phase] = []
         so_far: list[Section] = []
         for section in sections:
@@ -150,7 +153,28 @@ class _Lowering:
             context=context | {"code": code, "reductions": reductions, "spread": spread},
             rough=any(state.format.random for state in states),
         )
-        return ElementPass(kernel)
+        is_sparse = self._g and self._g.summed
+        return ElementPass(rows.walking(kernel, self._profile) if is_sparse else kernel)
+
+    def _starting(self, state: StoredState) -> Pass:
+        """Gives all rows of a state their initial value, if the state is new."""
+        divisor = state.divisor if state.format.ratio else None
+        variables = [Variable(state.name, state.format, False, True, divisor=divisor)]
+        variables += [Variable(s.name, s.format) for s in self._rule.states if s.name == divisor]
+        if state.initial == "p":
+            variables.append(replace(self._p, format=self._rule.weight))
+        operands, context = self._uniforms(frozenset(), [state])
+        kernel = elementwise.declare(
+            self._profile,
+            "step/elements.cl.j2",
+            "start",
+            self._rule.arithmetic,
+            variables,
+            operands=operands,
+            fields=("random_stream", "numel"),
+            context=context | {"code": "", "reductions": (), "spread": ()},
+        )
+        return ElementPass(rows.walking(kernel, self._profile, every_row=True))
 
     def _along_axis(self, section: Section) -> Pass:
         words = section.reduced_words

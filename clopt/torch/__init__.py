@@ -7,6 +7,7 @@ optimizer is here under its name once its class exists. So are the fused losses,
 import typing as _typing
 
 from clopt import _adapters
+from clopt._optim.builtin.adam import SparseAdam as _SparseAdam
 from clopt._optim.optimizer import Optimizer as _Optimizer
 from clopt.torch._optimizer import TorchOptimizer as _TorchOptimizer
 
@@ -24,7 +25,7 @@ else:
     from clopt.torch._muon_groups import muon_groups
     from clopt.torch._trainer.configure import configure_trainer
 
-    __all__ = ["adapt", *_adapters.built_in(), "clip_grad_norm_"]
+    __all__ = ["adapt", *_adapters.built_in(), _SparseAdam.__name__, "clip_grad_norm_"]
     __all__ += ["cross_entropy", "fuse_loss", "linear_cross_entropy"]
     __all__ += ["linear_distillation_loss", "token_log_probs"]
     __all__ += ["configure_trainer", "muon_groups"]
@@ -39,7 +40,7 @@ def adapt(optimizer: type[_Optimizer]) -> _typing.Any:
 
 
 def __getattr__(name: str) -> _typing.Any:
-    return adapt(_adapters.named(__name__, name))
+    return adapt(_SparseAdam if name == "SparseAdam" else _adapters.named(__name__, name))
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,13 @@
-"""The places where torch tells an optimizer nothing, so that only the call stack can."""
+"""The places where torch tells an optimizer nothing, so that it has to search."""
 
 import gc
 import inspect
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Any
+
+from clopt.torch import _views as views
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
@@ -33,3 +36,17 @@ def constructing_zero(params: object) -> Any:
         return any(share is params for share in vars(zero).get("_partition_parameters_cache", ()))
 
     return max(unfinished, key=gave_params, default=None)
+
+
+def drop_gathered_copies(weights: Iterable[object]) -> None:
+    """Have FSDP2 gather its weights anew, after their shards have changed outside a step.
+
+    After a forward pass without a backward one, it keeps the root module's weights gathered, and
+    would use them again. A weight does not lead to its module.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(map(views.is_distributed, weights)):
+        for module in [
+            each for each in gc.get_objects() if issubclass(type(each), fsdp.FSDPModule)
+        ]:
+            module.reshard()

@@ -41,8 +41,10 @@ def clip_grad_norm_(
 
 def _clip(params: list[torch.Tensor], max_norm: float, kind: float) -> torch.Tensor:
     grads = _gradients(params)
+    if pairs := [label for label, grad in grads.items() if grad.is_complex() and kind != 2]:
+        raise ValueError(f"{pairs[0]} is complex, so norm_type must be 2; or use torch's function")
     where = next((grad.device for grad in grads.values()), torch.device("cpu"))
-    tensors = [_described(label, grad, where) for label, grad in grads.items()]
+    tensors = [_described(label, views.local(grad), where) for label, grad in grads.items()]
     starts, sizes = [t.start for t in tensors], [t.layout.high for t in tensors]
     if tensors and not Occupied().has_room(starts, sizes):
         refuse_overlap(tensors, (), "it would be scaled twice, so list it once")
@@ -71,7 +73,7 @@ def _gradients(params: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _described(label: str, grad: torch.Tensor, where: torch.device) -> Tensor:
-    views.require_plain(label, grad)
+    views.require_plain(label, grad, "pass max_grad_norm to the optimizer, which clips those too")
     views.require_memory(label, grad)
     if grad.device != where:
         raise ValueError(f"{label} is on {grad.device} and others on {where}; {_INSTEAD}")

@@ -8,6 +8,7 @@ import torch
 
 from clopt._optim.clipping import StepResult
 from clopt._optim.stall import TOO_MANY, warn_of_stall
+from clopt.torch import _views as views
 from clopt.torch._weights import all_params
 
 _SCALER_STEP = torch.amp.GradScaler.step.__code__
@@ -44,7 +45,7 @@ class WorksWithGradScaler(torch.optim.Optimizer):
         self.last_step = StepResult(None, skipped=True)
         self._scaler_skips += 1
         if self._scaler_skips == TOO_MANY and not all(
-            param.grad is None or param.grad.isfinite().all() for param in params
+            param.grad is None or views.values_of(param.grad).isfinite().all() for param in params
         ):
             warn_of_stall(TOO_MANY)
 

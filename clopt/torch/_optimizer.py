@@ -4,6 +4,8 @@ import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +17,7 @@ from clopt._devices.driver import guard
 from clopt._errors import CheckpointError, Error
 from clopt._optim import ema
 from clopt._optim.clipping import checked_max_norm
+from clopt._optim.given import index_of
 from clopt._optim.optimizer import DEFAULT, Optimizer, require_constructed
 from clopt._optim.signature import Keywords
 from clopt._params.groups import STORAGE, checked_option, defaults_of
@@ -23,14 +26,14 @@ from clopt.torch import _options as options
 from clopt.torch import _saving as saving
 from clopt.torch import _views as views
 from clopt.torch._backends.table import backends
-from clopt.torch._callers import constructing_zero
+from clopt.torch._callers import constructing_zero, drop_gathered_copies
 from clopt.torch._grad_scaler import WorksWithGradScaler
 from clopt.torch._header import HEADER
 from clopt.torch._keywords import OWN_KEYWORDS, positional_names, split_arguments, torch_class
 from clopt.torch._parts import Parts
 from clopt.torch._release import limits
 from clopt.torch._release.hooks import Release, take_over
-from clopt.torch._sharding.roll_call import RollCall
+from clopt.torch._sharding.roll_call import RollCall, sharing
 from clopt.torch._state import State, UnreadState
 from clopt.torch._weights import (
     all_params,
@@ -87,6 +90,7 @@ class TorchOptimizer(WorksWithGradScaler):
         self._retired: list[Parts] = []  # Graphs may still use their memory.
         self._schedules: options.Schedules = {}  # as they were last seen
         self._zero_group = self.last_step = None
+        self._has_called_roll = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every weight that has a gradient, and return what `closure` returns.
@@ -126,7 +130,11 @@ class TorchOptimizer(WorksWithGradScaler):
     _untraced_step = torch._disable_dynamo(_take_step)  # type: ignore[attr-defined]
 
     def _roll_call(self) -> RollCall:
-        return RollCall(lambda: self._parts.peers() if self._parts else {})
+        """The first asks all ranks, as weights that were on meta have not told what they need."""
+        is_first, self._has_called_roll = not self._has_called_roll, True
+        is_first = is_first and not (self._parts and self._parts.backend.device.capturing())
+        at_least = sharing(all_params(self.param_groups)) if is_first else {}
+        return RollCall(lambda: self._parts.peers() if self._parts else {}, at_least)
 
     def _step_bucket(self, params: Sequence[torch.Tensor]) -> None:
         """For gradient release: update these weights, and leave it to `step` to count the step."""
@@ -278,6 +286,29 @@ class TorchOptimizer(WorksWithGradScaler):
         if self._release:
             self._release.follow_weights()
 
+    def resize(self, old: torch.Tensor, new: torch.Tensor, keep: Any = None) -> None:
+        """Step the weight `new` in the place of `old`, with the state of the rows that it keeps.
+
+        `keep` is the indices of the old rows that `new` starts with, or a mask of them. By default
+        it is all. Any further rows get fresh state. If a weight was resized in place, pass it as
+        both. Raises ValueError, and changes nothing, if the shapes do not fit.
+        """
+        if self._release:
+            self._release.require_between_steps("resize a weight")
+        if not (isinstance(new, torch.Tensor) and new.is_leaf):
+            raise TypeError("new must be a leaf tensor; make it with torch.nn.Parameter")
+        index = index_of(old, all_params(self.param_groups))
+        places = ((g["params"], k) for g in self.param_groups for k in range(len(g["params"])))
+        members, position = next(islice(places, index, None))
+        with self._locked():
+            parts = self._any_parts()
+            if not views.identical(parts.weights.tensors, all_params(self.param_groups)):
+                parts = self._current()
+            keep = keep.cpu() if isinstance(keep, torch.Tensor) else keep
+            parts.resize(index, new, keep, partial(members.__setitem__, position, new))
+        self._hook_weights()
+        self._warn_of_stale_graphs()
+
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""
         if self._release:
@@ -285,6 +316,7 @@ class TorchOptimizer(WorksWithGradScaler):
         self._require_no_stale_replay()
         with self._locked():
             parts = self._current() if portable else self._any_parts()
+            parts.stepper.report_strays()
             edited = list(map(parts.options.of, self.param_groups))
             save.require_loadable(parts.params, edited)
             pairs = zip(edited, parts.params.groups, strict=False)
@@ -396,7 +428,8 @@ class TorchOptimizer(WorksWithGradScaler):
     def steps(self) -> int:
         """How many steps were applied. Skipped ones do not count, so this may wait for a step."""
         with self._locked():
-            return self._current().params.progress.steps
+            (parts := self._current()).stepper.report_strays()
+            return parts.params.progress.steps
 
     @property
     def state_nbytes(self) -> int:
@@ -436,12 +469,14 @@ class TorchOptimizer(WorksWithGradScaler):
                 parts.follow_options()
             parts.backend.fetch_weights()
             (ema.swap_in if inward else ema.swap_out)(parts.params)
+            drop_gathered_copies(parts.weights.tensors)
 
     def _change_mode(self, training: bool, template: str) -> None:
         with self._locked():
             (parts := self._current()).follow_options()
             parts.backend.fetch_weights()
             parts.stepper.change_mode(training, template)
+            drop_gathered_copies(parts.weights.tensors)
 
     def _shared_state(self) -> dict[str, float]:
         with self._locked():

@@ -14,6 +14,7 @@ from clopt._change import Action
 from clopt._checkpoint import load, matching
 from clopt._checkpoint.matching import Checkpoint
 from clopt._devices.driver import guard
+from clopt._errors import CheckpointError, ShapeError
 from clopt._optim import template
 from clopt._optim.step import Stepper
 from clopt._params.backend import Owner
@@ -24,9 +25,8 @@ from clopt._tensors.shards import Shard
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._header import HEADER, VisibleHeader
 from clopt.torch._options import Options
-from clopt.torch._sharding.roll_call import Peers
+from clopt.torch._sharding.roll_call import Peers, sharing
 from clopt.torch._sharding.sums import Summing, summing
-from clopt.torch._sharding.tensors import mesh_groups
 from clopt.torch._state import State, UnreadState, VisibleState
 from clopt.torch._weights import Weights, trained_among
 
@@ -42,7 +42,7 @@ class Parts(Owner):
         self._optimizer: Any = weakref.proxy(optimizer)
         kind, groups, settings = optimizer._kind, optimizer.param_groups, optimizer._settings
         declaration = template.fresh_declaration(kind, kind._declaration)
-        self.backend, self.weights = backend, Weights(backend)
+        self._declaration, self.backend, self.weights = declaration, backend, Weights(backend)
         self.options = Options(declaration, settings)
         self.captured: set[int] = set()  # the weights that a CUDA graph may step at any time
         self._summing: Summing | None = None
@@ -63,7 +63,8 @@ class Parts(Owner):
             warn_of_unused_bits(
                 self.params.groups, (t.element_size() for t in self.weights.tensors)
             )
-        if backend.runs_ahead:  # Compiling needs room on the card, which activations may soon take.
+        # Compiling needs room on the card, which activations may soon take.
+        if backend.runs_ahead and not declaration.only_sparse:
             self.stepper.compile()
 
     @property
@@ -113,6 +114,21 @@ class Parts(Owner):
         self.params.add(new, [accept])
         return True
 
+    def resize(self, index: int, new: torch.Tensor, keep: Any, place: Action) -> None:
+        """Other weights may be waiting for their own turn, so this follows no edit of theirs."""
+        old, entries = self.weights.tensors[index], self.entries
+        self.backend.join_buckets()
+        if index in self.weights.trained and self.state.is_replaced(entries, index):
+            self.load(Checkpoint({index: self.state.own_part(entries.get(old, {}))}))
+        entry = entries.get(old)
+
+        def show() -> None:
+            place()
+            entries.pop(old, None)
+            entries.update({new: entry} if entry else {})
+
+        self.weights.resize(self.params, index, new, keep, show)
+
     def find_ranks(self, joining: Iterable[torch.Tensor] = (), needed: bool = False) -> None:
         """Work out over which ranks a sum over all tensors must be added up."""
         if needed or self.stepper.sums_over_tensors:
@@ -126,11 +142,8 @@ class Parts(Owner):
         key = self.params.version, summed, (releases := bool(self._optimizer._release))
         if key != self._peers[0]:
             sharded = [p for p in self.params.all if p.shard and (p.cuts or summed or releases)]
-            weights = [self.weights.tensors[param.index] for param in sharded]
-            groups = [g for w in weights for kind in (False, True) for g in mesh_groups(w, kind)]
-            found = dict.fromkeys(summed.groups if summed else (), False)
-            found |= dict.fromkeys(groups, True)
-            self._peers = key, {g: alike for g, alike in found.items() if len(g.members) > 1}
+            others = {g: False for g in (summed.groups if summed else ()) if len(g.members) > 1}
+            self._peers = key, others | sharing(self.weights.tensors[p.index] for p in sharded)
         return {} if self._peers[1] and self.backend.device.capturing() else self._peers[1]
 
     def follow_options(self, leave_rates: bool = False) -> None:
@@ -161,7 +174,14 @@ class Parts(Owner):
         if is_load and isinstance(header, str) and (replaced or self.header.was_edited(groups)):
             progress = matching.progress_in(self.params, header)
         if replaced or progress:
-            self.load(Checkpoint(replaced, progress))
+            try:
+                self.load(Checkpoint(replaced, progress))
+            except ShapeError as error:
+                raise CheckpointError(
+                    f"not all of optimizer.state for {error.label} has the shape that this weight "
+                    "needs. To keep, drop or add rows, leave the state as it was, and call "
+                    "optimizer.resize"
+                ) from None
         elif self.header.shown is None:
             self._show_header()
         else:
@@ -215,6 +235,9 @@ class Parts(Owner):
             self.backend.settle_state()
         self.header.show(self._optimizer.param_groups)
 
+    def is_complex(self, index: int) -> bool:
+        return self.weights.is_complex(index)
+
     def shard_of(self, index: int) -> Shard | None:
         return self.weights.shard_of(index)
 
@@ -225,7 +248,7 @@ class Parts(Owner):
                 f"the state of {param.weight.label} must be one tensor, and does not fit in the "
                 f"device's largest buffer, of {limit} bytes; split the weight"
             )
-        self.weights.require_shardable(param, as_matrix, self._optimizer._kind.__name__)
+        self.weights.require_steppable(param, as_matrix, self._declaration)
 
     def weights_changed(self, which: Sequence[object], result: Any) -> None:
         optimizer, changed = self._optimizer, self.weights.touch(which)

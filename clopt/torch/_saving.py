@@ -64,8 +64,8 @@ def build_state_dict(
         group["lr"] = save.saved_rate(group["lr"], about["steps"])
         values = (value for key in group["params"] for value in state.get(key, {}).values())
         has_codes = any(isinstance(value, Codes) for value in values)
-        # To resume a file of an earlier release, Muon may need `stacked`, which that file lacks.
-        groups[k] = saved_group(group, unsaved, {"stacked"}, peer, has_codes)
+        # To resume a file of an earlier release, a group may need options that the file lacks.
+        groups[k] = saved_group(group, unsaved, {"stacked", "lazy"}, peer, has_codes)
         if by_rows and peer and not portable:  # A DTensor cannot be marked as `Codes`.
             groups[k]["weight_decay"] = save.guarded_decay(group["weight_decay"])
     return saved | {"state": state}
@@ -97,6 +97,8 @@ def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
     others = {k: v for k, v in state.items() if str(k) not in keys and not _is_entry(parts, k, v)}
     state_dict = {**state_dict, "state": {k: state[k] for k in state.keys() - others}}
     saved = matching.match(parts.params, state_dict)
+    for index, entry in saved.entries.items():
+        _require_own_blocks(parts.params.all[index], entry)
     entries = {index: parts.state.own_part(entry) for index, entry in saved.entries.items()}
     for index, entry in saved.entries.items():
         if extra := parts.state.users_part(entry):
@@ -120,6 +122,17 @@ def load(parts: Parts, groups: list[dict[str, Any]], state_dict: Any) -> None:
     except CheckpointError:
         weights.freeze(parts.params, thawed)
         raise
+
+
+def _require_own_blocks(param: Param, entry: Mapping[str, Any]) -> None:
+    """torch divides an unsharded run's scales among the ranks evenly, and not by their blocks."""
+    for name in save.codes_in(entry):
+        if views.is_distributed(scales := entry[f"{name}_scale"]) and scales.ndim == 1:
+            raise CheckpointError(
+                f"{name} of {param.weight.label} has the scales of a weight that was not sharded; "
+                "set state_dtype to None in that run's groups before you save, load it into an "
+                "optimizer without state_dtype, and then set it in that one's groups"
+            )
 
 
 def _is_entry(parts: Parts, key: object, value: object) -> bool:

@@ -191,7 +191,7 @@ class VisibleState:
                 continue
             tensor, weight = self._tensor(array, view), self._weights[param.index]
             visible = sharding.visible(weight, param, key, tensor)
-            entry[key] = _Shown(source, visible, views.facts(tensor))
+            entry[key] = _Shown(source, visible, views.facts(views.local(visible)))
         if param.is_packed(keys):
             # A new one each time, as a loader may have written into the last.
             tensor = torch.from_numpy(core_state.saved_layout(param.weight.layout))
@@ -211,7 +211,7 @@ class VisibleState:
         """After a step: show the state of weights for which it was the first."""
         if not self._complete.issuperset(indices):
             self.show(state, growing := [k for k in indices if k not in self._complete])
-            self._complete.update(() if result.skipped else growing)
+            self._complete.update(() if result._was_skipped() else growing)
         if self._counts:
             self.update_counts()
 

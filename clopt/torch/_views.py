@@ -16,7 +16,7 @@ from clopt._tensors.overlap import refuse_overlap
 from clopt._tensors.tensor import Tensor
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in C_TYPES}
-_ALL_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+ALL_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 NUMPY_DTYPES = {TORCH_DTYPES[dtype]: dtype for dtype in FLOATS}
 
 
@@ -53,19 +53,30 @@ def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Any) -> torch.Tensor:
+def own_part(tensor: Any) -> torch.Tensor:
     """This rank's part. Call it with autograd off."""
     return tensor.to_local() if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
 
 
-def require_plain(label: str, tensor: torch.Tensor) -> None:
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part as the core sees it: with a complex number as a pair along a last axis."""
+    part = own_part(tensor)
+    is_complex = isinstance(part, torch.Tensor) and part.is_complex()
+    has_view = is_complex and part.layout == torch.strided and not part.is_conj()
+    return torch.view_as_real(part) if has_view else part
+
+
+def values_of(grad: Any) -> torch.Tensor:
+    """The numbers that a dense or a sparse gradient stores."""
+    return grad._values() if grad.is_sparse else grad  # type: ignore[no-any-return]
+
+
+def require_plain(label: str, tensor: torch.Tensor, if_sparse: str = "pass a dense one") -> None:
     if tensor.layout != torch.strided:
-        raise TypeError(
-            f"{label} is sparse, which clopt does not step; create its layer with sparse=False"
-        )
+        raise TypeError(f"{label} is sparse ({tensor.layout}); {if_sparse}")
     if tensor.dtype not in NUMPY_DTYPES:
-        remedy = "train its torch.view_as_real" if tensor.is_complex() else "convert it to float32"
-        raise TypeError(f"{label} has dtype {tensor.dtype}, which clopt does not step; {remedy}")
+        remedy = "pass its resolve_conj()" if tensor.is_conj() else "convert it to float32"
+        raise TypeError(f"{label} has dtype {tensor.dtype}, which clopt does not take; {remedy}")
 
 
 def require_memory(label: str, tensor: torch.Tensor) -> None:
@@ -78,7 +89,7 @@ def require_memory(label: str, tensor: torch.Tensor) -> None:
 
 
 def layout(tensor: torch.Tensor) -> Layout:
-    dtype = _ALL_DTYPES[tensor.dtype]
+    dtype = ALL_DTYPES[tensor.dtype]
     return layout_of(tensor.shape, tuple([s * dtype.itemsize for s in tensor.stride()]), dtype)
 
 

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from clopt._change import Action
+from clopt._checkpoint import arrays
 from clopt._params.groups import Group
 from clopt._params.param import FROZEN, Param
 from clopt._params.params import NewGroup, Params
+from clopt._rules.axes import LINES
+from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import TensorRule
 from clopt._tensors.shards import Shard
 from clopt.torch import _views as views
@@ -76,7 +80,8 @@ class Weights:
         self.trained: dict[int, _Trained] = {}
         self._sizes: list[int] = []  # of the groups
         self._sharded: dict[int, torch.Tensor] = {}
-        self._distributed = False  # Some are DTensors.
+        self._complex: set[int] = set()
+        self._viewed = False  # Some are DTensors or complex, so that the core has views of them.
         # The trained ones, the frozen ones, and a watch on the former. None after any change.
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
         self._last_touched: tuple[object, list[int], list[torch.Tensor]] = None, [], []
@@ -153,6 +158,33 @@ class Weights:
             raise
         self.trained |= _as_they_are(chosen)
 
+    def resize(
+        self, params: Params, index: int, new: torch.Tensor, keep: Any, show: Action
+    ) -> None:
+        """Put `new` in a weight's place. `show` joins that change."""
+        noted: dict[int, _Trained] = {}
+
+        def accept() -> None:
+            self._watched, self.tensors[index], self._last_touched = None, new, (None, [], [])
+            self.trained |= noted
+
+        if index not in self.trained:
+            params.commit([accept, show])
+            return
+        label, old = label_of(self.names, index), self.tensors[index]
+        if views.is_distributed(old) or views.is_distributed(new) or index in self._sharded:
+            raise ValueError(f"{label} is shared among ranks, so it cannot be resized")
+        if (new.device, new.dtype) != (old.device, old.dtype):
+            raise ValueError(f"the new weight must be {old.dtype} on {old.device}, as {label} is")
+        # If it is refused, a back end that keeps copies is given the old weight again.
+        self._watched, self.trained[index] = None, self.trained[index]._replace(facts=None)
+        array, noted = self._arrays({index: new}, self.names)[index], _as_they_are({index: new})
+
+        def values_from(row: int) -> Any:
+            return arrays.read(label, "weight", views.local(new)[row:])
+
+        params.resize(index, array, keep, values_from, [accept, show])
+
     def freeze(self, params: Params, indices: Sequence[int]) -> None:
         """Undo the `update` of weights that were frozen, and have not been stepped since."""
         self._watched = None
@@ -163,6 +195,11 @@ class Weights:
         self, chosen: Mapping[int, torch.Tensor], names: Sequence[str | None]
     ) -> dict[int, Any]:
         """Check these weights, and return them as arrays."""
+        for part in map(views.own_part, chosen.values()):
+            # Mapped from a file, it may be unaligned, and would be copied twice at every step.
+            is_plain = part.is_cpu and part.layout == torch.strided and self._backend.in_place
+            if is_plain and part.data_ptr() % part.element_size():
+                part.data = part.data.clone()
         weights, where = {k: views.local(param) for k, param in chosen.items()}, self._backend.where
         for index, weight in weights.items():
             views.require_plain(label := label_of(names, index), weight)
@@ -177,17 +214,35 @@ class Weights:
         if not self._backend.in_place:
             every = {k: views.local(self.tensors[k]) for k in self.trained} | weights
             views.refuse_ties((label_of(names, k), weight) for k, weight in every.items())
-        self._distributed |= any(map(views.is_distributed, chosen.values()))
+        self._viewed |= any(weights[k] is not param for k, param in chosen.items())
+        self._complex -= chosen.keys()
+        self._complex |= {k for k, param in chosen.items() if param.is_complex()}
         for index, param in chosen.items():
             self._sharded.pop(index, None)  # A group that was refused may have had this index.
             if sharding.is_sharded(param):
                 self._sharded[index] = param
         return self._backend.weight_arrays(weights)
 
+    def is_complex(self, index: int) -> bool:
+        return index in self._complex
+
     def shard_of(self, index: int) -> Shard | None:
         return sharding.shard_of(self._sharded[index]) if index in self._sharded else None
 
-    def require_shardable(self, param: Param, as_matrix: Callable[[], TensorRule], by: str) -> None:
+    def require_steppable(
+        self, param: Param, as_matrix: Callable[[], TensorRule], declaration: Declaration
+    ) -> None:
+        """Refuse a rule that cannot take this weight as a shard, or as pairs of real numbers."""
+        by, rule = declaration.name, param.rule
+        if param.index in self._complex and not param.frozen:
+            has_axes = any(
+                s.level in LINES or s.words & {"fan_in", "fan_out"} for s in rule.sections
+            )
+            if rule.iteration or has_axes or declaration.only_sparse:
+                raise ValueError(
+                    f"{param.weight.label} is complex, which {by} does not take; give it to "
+                    "another optimizer, such as AdamW"
+                )
         if param.index in self._sharded and not param.frozen:
             flattened = sharding.flattened(self._sharded[param.index])
             sharding.require_shardable(param, as_matrix() if flattened else None, by)
@@ -202,13 +257,13 @@ class Weights:
             params = [self.tensors[index] for index in indices]
             # Keep only a tuple, which holds layouts. A list holds the gradients themselves.
             key = which if isinstance(which, tuple) else None
-            shards = self._local(params) if self._distributed else []
+            shards = self._local(params) if self._viewed else []
             self._last_touched = key, indices, params + shards
         torch.autograd.graph.increment_version(self._last_touched[2])
         return self._last_touched[1]
 
     def _local(self, params: list[torch.Tensor]) -> list[torch.Tensor]:
-        return list(map(views.local, params)) if self._distributed else params
+        return list(map(views.local, params)) if self._viewed else params
 
 
 def _thawed(frozen: Sequence[torch.Tensor], state: Mapping[Any, Any]) -> bool:

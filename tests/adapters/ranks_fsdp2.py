@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from streams import OnTheCpu
-from support import can_offload, own_rule
+from support import can_offload, counted, own_rule
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -202,6 +202,18 @@ def narrow_state_is_narrow_and_travels_whole():
         (alone := make(case, model_of(False))[1]).load_state_dict(whole)
         require_same_moments(moments(alone), wanted, case)
 
+    train(*(alone := make("muon-flat-int8", model_of(False))), range(2))
+    whole, options = get_optimizer_state_dict(*alone), StateDictOptions(full_state_dict=True)
+    with pytest.raises(clopt.CheckpointError, match=r"not sharded.*state_dtype to None"):
+        set_optimizer_state_dict(*make("muon-flat-int8"), whole, options=options)
+    for group in alone[1].param_groups:
+        group["state_dtype"] = None
+    twin = make("muon-flat-int8", state_dtype=None)
+    set_optimizer_state_dict(*twin, get_optimizer_state_dict(*alone), options=options)
+    twin[1].param_groups[0]["state_dtype"] = "int8"
+    for own, its in zip(moments(twin[1]), moments(alone[1]), strict=True):
+        assert (own - its).norm() <= 0.05 * its.norm()
+
 
 def columns_may_be_cut_too():
     layers, by_columns = (
@@ -285,6 +297,41 @@ def a_refusal_on_one_rank_is_one_on_all():
         model[0].w0.grad = None
     with pytest.raises(clopt.Error, match="ranks differ"):
         optimizer.step()
+
+
+def a_first_step_is_refused_on_all_ranks_after_meta():
+    with torch.device("meta"):
+        model = fully_shard(Model(Layer([(8, 8)])), mesh=MESH)
+    optimizer = clopt.torch.Muon(model.parameters())
+    nn.init.ones_(model.to_empty(device=DEVICE)[0].w0)
+    model(0).backward()
+    optimizer.param_groups[0]["momentum"] = -1.0 if RANK == 1 else 0.9
+    with pytest.raises((ValueError, clopt.Error), match=r"momentum must|another rank refused"):
+        optimizer.step()
+
+
+def the_roll_call_keeps_out_of_the_groups_own_gloo(patch):
+    """`async_save` uses that from another thread."""
+    run = make("int4", **CLIPS)
+    reductions = counted(patch, dist, "all_reduce")
+    train(*run, [0])
+    assert not [call for call in reductions if call[0].dtype == torch.int64]
+
+
+def the_root_module_sees_the_average():
+    def losses(sharded):
+        model = model_of(False)
+        model, optimizer = make(
+            "caution", fully_shard(model, mesh=MESH) if sharded else model, ema_decay=0.9
+        )
+        train(model, optimizer, range(2))
+        with torch.no_grad():
+            before = model(0)
+            with optimizer.averaged():
+                inside = model(0)
+            return before, inside, model(0)
+
+    torch.testing.assert_close(losses(True), losses(False))
 
 
 def gradient_release():
@@ -381,10 +428,17 @@ if RANKS == 1:  # A step needs no roll call, but this back end must be able to t
     assert roll_call._worst({Group(dist.group.WORLD): True}, 2, 7) == 2
 else:
     a_refusal_on_one_rank_is_one_on_all()
+    a_first_step_is_refused_on_all_ranks_after_meta()
 if RANKS == 4 and DEVICE == "cpu":
     tensor_parallel_too()
+the_root_module_sees_the_average()
 gradient_release()
-for check in (each_matrix_is_orthogonalized_once, in_16_bits, offloaded):
+for check in (
+    each_matrix_is_orthogonalized_once,
+    the_roll_call_keeps_out_of_the_groups_own_gloo,
+    in_16_bits,
+    offloaded,
+):
     with pytest.MonkeyPatch.context() as monkeypatch:
         check(monkeypatch)
 dist.barrier()

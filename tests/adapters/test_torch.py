@@ -340,12 +340,10 @@ def test_a_warning_names_the_users_line():
 
 
 def test_what_is_refused():
-    embedding = nn.Embedding(4, 2, sparse=True)
-    embedding(torch.tensor([1])).sum().backward()
-    with pytest.raises(TypeError, match=r"grads\['weight'\] is sparse"):
-        clopt.torch.SGD(embedding.named_parameters()).step()
-    with pytest.raises(TypeError, match="complex"):
-        clopt.torch.SGD([torch.zeros(2, dtype=torch.complex64)])
+    with pytest.raises(TypeError, match=r"params\[0\] is sparse"):
+        clopt.torch.SGD([torch.eye(2).to_sparse()])
+    with pytest.raises(TypeError, match="resolve_conj"):
+        clopt.torch.SGD([torch.zeros(2, dtype=torch.complex64).conj()])
     (meta := torch.zeros(2, device="meta")).grad = torch.zeros(2, device="meta")
     with pytest.raises(ValueError, match=r"params\[0\] is lazy or on meta"):
         clopt.torch.SGD([meta]).step()

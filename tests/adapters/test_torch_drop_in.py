@@ -58,10 +58,10 @@ def test_positional_arguments(name, arguments):
 
 def test_torchs_own_matrix_of_options_and_errors():
     pytest.importorskip("expecttest")
-    options, errors = map(
+    *others, sparse = map(
         int, python(ROOT / "tests" / "adapters" / "torch_matrix.py").stdout.split()
     )
-    assert min(options, errors) > 80
+    assert min(others) > 80 and sparse >= 20
 
 
 def test_positional_arguments_that_do_not_fit():

@@ -59,6 +59,25 @@ class AdamW(Optimizer):
     states = Adam.states
 
 
+class SparseAdam(Optimizer):
+    """Adam for sparse gradients only, as torch.optim.SparseAdam. It is in clopt.torch alone.
+
+        p = p - lr sqrt(1 - beta2^t) / (1 - beta1^t) m / (sqrt(v) + eps)
+
+    m and v are Adam's moments. Only the rows that have a gradient change, whatever `lazy` says.
+    For weight decay, or to mix in dense gradients, use AdamW with `lazy=True`.
+    """
+
+    template = "rules/sparse_adam.cl.j2"
+    hyperparameters = {
+        "lr": _ADAM["lr"],
+        "betas": _ADAM["betas"],
+        "eps": Hyper(1e-8, "(0, inf)"),
+    }
+    states = _MOMENTS
+    _only_sparse = True
+
+
 class ADOPT(Optimizer):
     """Adam that divides by the earlier second moment (Taniguchi et al., 2024), as timm's Adopt.
 

@@ -1,5 +1,8 @@
 """Rules that divide the gradient by the root of its past squares."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from clopt._optim.optimizer import Optimizer
 from clopt._rules.declare import Hyper, State
 
@@ -40,7 +43,7 @@ class RMSprop(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Adagrad (Duchi, Hazan and Singer, 2011), as torch.optim.Adagrad for dense gradients.
+    """Adagrad (Duchi, Hazan and Singer, 2011), as torch.optim.Adagrad.
 
     g = g + weight_decay p
     s = s + g^2                             (from initial_accumulator_value)
@@ -56,6 +59,10 @@ class Adagrad(Optimizer):
         "eps": Hyper(1e-10),
     }
     states = {"sum": State(initial="initial_accumulator_value")}
+
+    @staticmethod
+    def _rests(options: Mapping[str, Any]) -> bool:
+        return not options["weight_decay"]
 
 
 class Adadelta(Optimizer):

@@ -35,6 +35,10 @@ class SGD(Optimizer):
         if options["nesterov"] and (options["dampening"] or not options["momentum"]):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
 
+    @staticmethod
+    def _rests(options: Mapping[str, Any]) -> bool:
+        return not (options["momentum"] or options["weight_decay"])
+
 
 class ASGD(Optimizer):
     """Averaged SGD (Polyak and Juditsky, 1992), as torch.optim.ASGD.

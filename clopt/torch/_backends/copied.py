@@ -79,17 +79,20 @@ class Copied(Host):
     def gradients(self, found: Gradients, stepper: Stepper) -> tuple[Any, object]:
         """Start the copies down. Weights come too, since the user may have changed them."""
         pairs = {k: (self._mirror_of(k, grad), grad) for k, grad in found.checked().items()}
+        sparse = found.sparse(on_host=True)
         grads_first = stepper.clipping.active  # The norm needs them all before any update.
         arrived = self._link.fetch(pairs.values()) if grads_first else None
         buckets = []
-        for indices in self._in_buckets(list(pairs)):
+        for indices in self._in_buckets([*pairs, *sparse]):
             weights = [self._weights[index] for index in indices]
-            arrival = self._link.fetch(weights + [pairs[k] for k in indices if not grads_first])
+            own = [] if grads_first else [pairs[k] for k in indices if k in pairs]
+            arrival = self._link.fetch(weights + own)
             send = partial(self._link.send, weights)
             buckets.append(Bucket(indices, partial(_wait, arrival), send))
         self.buckets = buckets
         _wait(arrived)
-        return self._gradient_arrays({k: pair[0] for k, pair in pairs.items()}, stepper), pairs
+        arrays = self._gradient_arrays({k: pair[0] for k, pair in pairs.items()}, stepper)
+        return self._with_rows(arrays, sparse, pairs)
 
     def _in_buckets(self, indices: Sequence[int]) -> Iterable[list[int]]:
         sizes = [self._weights[index][0].numel() for index in indices]

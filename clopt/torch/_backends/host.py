@@ -9,12 +9,14 @@ from clopt._devices.arrays import device_for
 from clopt._devices.choice import host_queue
 from clopt._devices.device import Buffer, Device
 from clopt._devices.opencl import OpenCLDevice, Queue, device_of
+from clopt._optim.sparse import WithRows
 from clopt._optim.step import Stepper
 from clopt._params.param import StateArray
 from clopt.torch import _views as views
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.products import TorchProducts
 from clopt.torch._gradients import Gradients
+from clopt.torch._sparse import TensorRows
 
 
 class Host(TorchBackend):
@@ -37,16 +39,22 @@ class Host(TorchBackend):
         return views.host_array(views.layout(tensor), tensor.data_ptr())
 
     def weight_arrays(self, weights: Mapping[int, torch.Tensor]) -> dict[int, Any]:
-        for weight in weights.values():
-            # Mapped from a file, it may be unaligned, and would be copied twice at every step.
-            if weight.data_ptr() % weight.element_size():
-                weight.data = weight.data.clone()
         return {index: self.array(self.device, weight) for index, weight in weights.items()}
 
     def gradients(self, found: Gradients, stepper: Stepper) -> tuple[Any, object]:
         if self._shares_memory:
-            return found.by_address(stepper.params.occupied)
-        return self._gradient_arrays(grads := found.checked(), stepper), grads
+            return found.by_address(stepper.params.occupied, on_host=True)
+        grads, sparse = found.checked(), found.sparse(on_host=True)
+        return self._with_rows(self._gradient_arrays(grads, stepper), sparse, grads)
+
+    def _with_rows(
+        self, arrays: list[Any], sparse: Mapping[int, TensorRows], alive: object
+    ) -> tuple[Any, object]:
+        """What `gradients` returns, given the arrays of the dense ones."""
+        tensors = [tensor for rows in sparse.values() for tensor in rows.with_memory()]
+        arrays += [self.array(self.device, tensor) for tensor in tensors]
+        lookups = {index: rows.lookups for index, rows in sparse.items()}
+        return WithRows(arrays, lookups) if sparse else arrays, (alive, tensors)
 
     def _gradient_arrays(self, grads: Mapping[int, torch.Tensor], stepper: Stepper) -> list[Any]:
         """The same memory gets the same array as last time, so that the step finds its plan."""

@@ -117,7 +117,7 @@ class OnStream(TorchBackend):
         return {index: TensorArray(self.device, weight) for index, weight in weights.items()}
 
     def gradients(self, found: Gradients, stepper: Stepper) -> tuple[Any, object]:
-        return found.by_address(stepper.params.occupied)
+        return found.by_address(stepper.params.occupied, on_host=False)
 
     def rate_array(self, lr: object) -> TensorArray | None:
         if not (isinstance(lr, torch.Tensor) and lr.device == self.where and lr.numel() == 1):

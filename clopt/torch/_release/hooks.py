@@ -122,7 +122,8 @@ class Release:
         if self._accumulating or param.grad is None:
             return
         step = self._step or self._open_on_all_ranks()
-        if id(param) not in self._hooks:  # It has been taken out of its group.
+        # It has been taken out of its group, or its gradient is too small to be worth freeing.
+        if id(param) not in self._hooks or param.grad.is_sparse:
             return
         stream = _stream(param)
         step.stream = stream if step.stream is None else step.stream
@@ -169,6 +170,8 @@ class Release:
         """
         step = self._step or _Step(ending=True)
         for index, param, label in updated:
+            if param.grad is not None and param.grad.is_sparse:
+                continue
             record = Record(label, norms, index, self._reads)
             param.grad = _stand_in(param, record)
             step.updated[id(param)] = _Updated(param, record, param._version)
@@ -266,7 +269,7 @@ def _arrived(release: "weakref.ref[Release]", param: Tensor) -> None:
 
 
 def _stand_in(param: Tensor, record: Record) -> Tensor:
-    grad = views.local(param if param.grad is None else param.grad)
+    grad = views.own_part(param if param.grad is None else param.grad)
     stand_in: Tensor = StandIn(grad, record)
     if not views.is_distributed(param):
         return stand_in
@@ -306,8 +309,7 @@ def _is_dropped(param: Tensor) -> bool:
 def _all_dropped(step: _Step, rest: Iterable[Tensor]) -> bool:
     """Whether `zero_grad()` has been called since the backward pass."""
     return all(_is_dropped(each.param) for each in step.updated.values()) and all(
-        _is_dropped(param) or not param.grad.any()  # type: ignore[union-attr]
-        for param in rest
+        _is_dropped(param) or not views.values_of(param.grad).any() for param in rest
     )
 
 

@@ -146,7 +146,7 @@ def _norm(
     if ord not in (2, None) or dim or keepdim or record.zeroed or record.reads.expired:
         return None
     record.reads.norm = True
-    return norms_of(record)[record.index].to(grad.device, dtype or grad.dtype, copy=True)
+    return norms_of(record)[record.index].to(grad.device, dtype or grad.dtype.to_real(), copy=True)
 
 
 def norms_of(record: Record) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from clopt._devices.device import Buffer, Device
 from clopt._dtypes import DType
 from clopt._tensors.shards import Ranks
 from clopt.torch import _views as views
+
+_own_gloo: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by process group
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,21 @@ class Group(Ranks):
         """The CPU if the group can exchange its tensors, and otherwise this rank's card."""
         on_host = "cpu" in dist.get_backend_config(self.group)
         return torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
+
+    def greatest(self, numbers: Sequence[int]) -> list[int]:
+        """The greatest of each number among the ranks. Without gloo, this waits for the card."""
+        if "cpu:gloo" not in dist.get_backend_config(self.group):
+            told = torch.tensor(numbers, device=self.nearest_device)
+            dist.all_reduce(told, dist.ReduceOp.MAX, self.group)
+            return told.tolist()
+        # The group's own gloo may be busy in another thread, as for torch's `async_save`.
+        if self.group not in _own_gloo:
+            c10d: Any = dist  # Its stubs lack what follows.
+            store = c10d.PrefixStore("clopt", self.group.get_group_store())
+            _own_gloo[self.group] = c10d.ProcessGroupGloo(store, self.rank, len(self.members))
+        told = torch.tensor(numbers, device="cpu")
+        _own_gloo[self.group].allreduce(told, dist.ReduceOp.MAX).wait()
+        return told.tolist()
 
     def add_up(
         self, device: Device, buffer: Buffer, count: int, dtype: DType, mean: bool = False

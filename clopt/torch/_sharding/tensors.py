@@ -37,7 +37,7 @@ def shard_of(param: Any) -> Shard | None:
     """For a sharded weight. None unless it is cut along its axes, into parts in C order."""
     if flattened(param) or any(placement.is_partial() for placement in param.placements):
         return None
-    if not views.local(param).is_contiguous():
+    if param.is_complex() or not views.local(param).is_contiguous():
         return None
     mesh, groups = param.device_mesh, mesh_groups(param, replicated=False)
     axes = [None if p.is_replicate() else p.dim - param.ndim for p in param.placements]
@@ -54,7 +54,11 @@ def require_shardable(param: Param, as_matrix: TensorRule | None, optimizer: str
     """Refuse what cannot be done for this kind of shard. A flat one may have been a matrix."""
     label, rule, shard = param.weight.label, param.rule, param.shard
     if shard is None:
-        kind = "flattened by FSDP" if as_matrix else "a partial sum, or a shard not in C order"
+        kind = (
+            "flattened by FSDP"
+            if as_matrix
+            else "a partial sum, or a shard that is complex or not in C order"
+        )
         remedy = "use FSDP2's fully_shard, DDP or ZeroRedundancyOptimizer"
         if rule.iteration or (as_matrix and as_matrix.iteration):
             raise ValueError(
@@ -91,12 +95,15 @@ def _can_gather(param: Param, shard: Shard) -> bool:
 
 
 def visible(weight: torch.Tensor, param: Param, key: str, tensor: torch.Tensor) -> torch.Tensor:
-    """An array of this weight's state, as a DTensor if the weight is one and the array has axes."""
+    """An array of this weight's state, as torch keeps it: complex or a DTensor if the weight is."""
+    state = param.states.get(key)
+    is_wide = tensor.dtype in (torch.float32, torch.float64)
+    if weight.is_complex() and state and state.per == "element" and is_wide:
+        tensor = torch.view_as_complex(tensor)
     if not views.is_distributed(weight):
         return tensor
     if key == RESIDUAL:
         return like(weight, gatherable(tensor))
-    state = param.states.get(key)
     if state is None or state.per not in _SUMMED or tensor.dtype == torch.int32:  # packed codes
         return tensor
     return like(weight, tensor, _SUMMED[state.per])
@@ -133,7 +140,7 @@ def own_gradient(label: str, param: torch.Tensor, grad: torch.Tensor) -> torch.T
     """This rank's part of a gradient. Call it with autograd off."""
     if getattr(grad, "placements", None) != getattr(param, "placements", None):
         raise ValueError(f"{label} is not sharded as its weight is; redistribute it first")
-    part = views.local(grad)
+    part = views.own_part(grad)
     if hasattr(part, "trigger_wait"):  # It is the pending result of a collective, with no memory.
         part = part.trigger_wait()
     # Ranks must agree on which tensors share a kernel, and a part of one row has any order.
