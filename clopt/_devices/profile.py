@@ -57,6 +57,7 @@ class Tuning:
     reducing_turns: int = 16  # more than `turns`, to pay for the barriers
     unrolls: bool = False  # long loops. AMD's compiler then runs out of registers.
     serial_chunk: int = 2**14  # elements
+    compute_units: int = 128  # for kernels whose amount of work is not known when they are planned
     register_lanes: int = 8  # float32s in a CPU's vector register
 
 
@@ -145,6 +146,7 @@ def profile_of(device: cl.Device) -> Profile:
         max_arguments=VENDORS["apple"].max_arguments if platform == "Apple" else arguments,
         max_group=min(tuned.max_group, device.max_work_group_size, device.max_work_item_sizes[0]),
         local_memory=device.local_mem_size,
+        compute_units=device.max_compute_units,
         tensor_cores=tuned.tensor_cores and device.compute_capability_major_nv >= 8,
     )
 

@@ -80,9 +80,8 @@ class Sparse(NamedTuple):
 
     def fields(self, profile: Profile, sorting: bool = False) -> dict[str, int]:
         """With enough work-groups to fill a device. To sort, each reads all the others' counts."""
-        cpu, gpu = (32, 128) if sorting else (256, 2048)
-        most = cpu if profile.serial else gpu
-        groups = max(most // self.slots, most // 16)
+        most = max(profile.compute_units, 2) * (1 if sorting else 16)
+        groups = -(-most // min(self.slots, 16))
         return {"slot": self.slot, "width": self.table.width, "groups": groups}
 
     def job(self, profile: Profile, sorting: bool = False, **fields: int) -> Job:

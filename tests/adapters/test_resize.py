@@ -33,7 +33,7 @@ def test_state_follows_the_rows_in_every_format(format_name, width):
     dtype, storage = EVERY_FORMAT[format_name]
     old, optimizer = stepped(clopt.AdamW, (5, width), dtype, ema_decay=0.5, **storage)
     before, stored = (optimizer.state_dict(portable=each)["state"] for each in (True, False))
-    new = device(np.concatenate([old.get()[KEEP], np.full((3, width), 7)]), dtype)
+    new = device(np.concatenate([old.get()[KEEP], np.full((3, width), 7, dtype)]), dtype)
     optimizer.resize(old, new, KEEP)
     after, now = (optimizer.state_dict(portable=each)["state"] for each in (True, False))
     blocks_differ = width % 32 and "exp_avg_scale" in stored[0]

@@ -158,8 +158,7 @@ def test_narrow_rows_get_the_bits_of_a_dense_step(shape, format_name):
 OWN = "a += g; b = maximum(b, g * g); p -= lr * (a + b + z - p);"
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("state_dtype", [None, "int8"])
+@pytest.mark.parametrize("state_dtype", [None, pytest.param("int8", marks=pytest.mark.core)])
 def test_a_row_that_comes_late_starts_from_the_initial_state(shape, state_dtype, tmp_path):
     states = {"a": State(initial=3), "b": State(initial="lr", moment=2), "z": State(initial="p")}
     kind, (start,) = own_rule(tmp_path, OWN, states=states), normal([(6, 32)])
@@ -284,8 +283,7 @@ def test_a_subclass_with_another_rule_is_not_taken_to_rest(tmp_path):
         )
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("stray", [5, -1, 2**32 + 1])
+@pytest.mark.parametrize("stray", [pytest.param(5, marks=pytest.mark.core), -1, 2**32 + 1])
 def test_a_stray_index_on_the_device_touches_nothing_and_is_reported(shape, stray):
     memory = device(np.zeros((7, 4)))
     optimizer = clopt.SGD({"other": device(ONE), "w": memory[1:6]}, 1, max_grad_norm=100)
