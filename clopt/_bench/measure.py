@@ -44,14 +44,20 @@ def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
 
 class Bench:
     def __init__(
-        self, queue: cl.CommandQueue | None, card: Any, rounds: int, shrink: int, peers: bool
+        self,
+        queue: cl.CommandQueue | None,
+        card: Any,
+        rounds: int,
+        shrink: int,
+        peers: bool,
+        uses_torch: bool,
     ) -> None:
         """It times on the queue's device, or if that is None, through torch on the `card`."""
         self._queue, self._rounds, self._peers = queue, rounds, peers
         self._torch_device = card
         self.about: dict[str, Any] = {"python": platform.python_version()}
         self.about["clopt"] = clopt.__version__
-        if card or (peers and find_spec("torch")):
+        if card or ((peers or uses_torch) and find_spec("torch")):
             from clopt._bench import peers as torch_peers
 
             self.about["torch"] = torch_peers.version()
@@ -98,9 +104,10 @@ class Bench:
 
         device, timed = self._torch_device, partial(medians, rounds=self._rounds)
         if isinstance(workload, Head):
-            others = output_layer.measured(device, workload, compiles, timed)
+            others = output_layer.measured(device, workload, compiles, self._peers, timed)
         else:
             builders = training.contenders(device, workload)
+            builders = {n: build for n, build in builders.items() if self._peers or n == "clopt"}
             others = contest.measured(device, workload.name, builders, timed)
         if (own := others.pop("clopt", None)) is None:
             return []
@@ -112,20 +119,23 @@ class Bench:
     def _trials(self, workload: Step | Loss | Table, compiles: bool) -> dict[str, Trial]:
         """A trial for each contender, or none if the adapter's framework cannot use this device."""
         if (through := workload.through) == "tinygrad" and not isinstance(workload, Table):
-            if not (self._queue and self._peers and find_spec("tinygrad")):
+            if not (self._queue and find_spec("tinygrad")):
                 return {}
             from clopt._bench import tinygrad_peer
 
-            return tinygrad_peer.trials(self._queue, workload)
+            return self._wanted(tinygrad_peer.trials(self._queue, workload))
         if not (through or self._queue):
             return {}
         trials = {}
-        if self._torch_device is not None:
+        if self._torch_device is not None and (self._peers or through):
             from clopt._bench import peers
 
             trials = peers.trials(self._torch_device, workload, compiles)
         if self._queue and not (through or isinstance(workload, Table)):
             trials["clopt"] = ours.trial(self._queue, workload)
+        return self._wanted(trials)
+
+    def _wanted(self, trials: dict[str, Trial]) -> dict[str, Trial]:
         return {name: trial for name, trial in trials.items() if self._peers or name == "clopt"}
 
     def _row(self, workload: Workload, own: Trial, others: dict[str, Trial]) -> dict[str, Any]:

@@ -51,7 +51,12 @@ def trial(queue: cl.CommandQueue, workload: Step | Loss) -> Trial:
 
 
 def _step(queue: cl.CommandQueue, step: Step) -> Trial:
-    params, grads = (_random(queue, step.shapes, step.dtype, scale) for scale in (0.02, 1e-3))
+    shapes = (
+        tuple((math.prod(shape) + 1,) for shape in step.shapes) if step.shifted else step.shapes
+    )
+    params, grads = (_random(queue, shapes, step.dtype, scale) for scale in (0.02, 1e-3))
+    if step.shifted:
+        params, grads = ([array[1:] for array in arrays] for arrays in (params, grads))
     if step.packed:
         params, grads = clopt.to_device(params), clopt.to_device(grads)
     optimizer = getattr(clopt, step.optimizer)(params, **step.options)

@@ -164,7 +164,7 @@ def _steps(device: torch.device, step: Step, compiles: bool) -> Iterator[tuple[s
         options.pop("state_dtype", None)
     kind: Any = getattr(torch.optim, step.optimizer, None)
     narrow = step.dtype != "float32" and step.options != ALL_BFLOAT16
-    if kind is None or narrow or options.keys() & {"state_dtype", "caution"}:
+    if kind is None or narrow or step.shifted or options.keys() & {"state_dtype", "caution"}:
         return
 
     def optimizer_step(**form: bool) -> Run:

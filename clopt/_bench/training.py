@@ -1,6 +1,5 @@
 """Whole iterations in torch, with clopt and with its peers."""
 
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -36,9 +35,8 @@ def contenders(device: torch.device, workload: Iteration) -> Builders:
         head = clopt.torch.linear_cross_entropy
         return found | {name: partial(build, kind, head) for name, kind in kinds.items()}
     peer, fused = "torch fused", partial(torch.optim.AdamW, fused=True)
-    if workload.releases:  # what a user of torch starts from
-        wide = replace(workload, dtype="float32")
-        found[peer] = partial(_iteration, device, wide, fused, unfused)
+    if workload.releases:  # torch's own has the same weights, and state in their dtype.
+        found[peer] = partial(build, fused, unfused)
     theirs: Any
     if workload.dtype == "float32" or workload.options == ALL_BFLOAT16:
         theirs = fused

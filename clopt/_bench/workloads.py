@@ -1,7 +1,7 @@
 """The workloads, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Step:
     options: Mapping[str, Any] = field(default_factory=dict)
     dtype: str = "float32"
     packed: bool = False  # by to_device; otherwise each tensor has its own buffer
+    shifted: bool = False  # Each weight and gradient starts one element into its buffer.
     through: str | None = None  # an adapter: "torch", "graph", "offload" or "tinygrad"
     compiled: bool = False  # torch.compile is its strongest peer
 
@@ -245,6 +246,8 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
             narrow("bfloat16, 24 bits, float16 state", SEVEN_BYTES | {"state_dtype": "float16"}),
             narrow("bfloat16, random rounding, int8 state", SIX_BYTES),
             narrow("bfloat16, random rounding, int4 state", FIVE_BYTES),
+            replace(narrow("all bfloat16, not aligned", ALL_BFLOAT16), shifted=True),
+            replace(narrow("7 bytes, not aligned", SEVEN_BYTES), shifted=True),
         ],
         "training": [
             Iteration("GPT-2", GPT2.shrunk(by)),

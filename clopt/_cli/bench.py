@@ -66,7 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"no workload of the suite {suite_name} matches {arguments.only!r}")
     rows = []
     with driver.guard:
-        bench = Bench(queue, card, rounds, shrink, peers=not arguments.no_peers)
+        uses_torch = any(
+            getattr(w, "through", "torch") not in (None, "tinygrad") for w in workloads
+        )
+        bench = Bench(queue, card, rounds, shrink, not arguments.no_peers, uses_torch)
         if not arguments.json:
             print("{device}: a copy moves {copy_gb_per_s:.0f} GB/s\n".format(**bench.about))
             print(

@@ -220,7 +220,7 @@ class Optimizer:
         `old` is not a weight of this optimizer or if the shapes do not fit.
         """
         with guard, self._lock:
-            params = self._current()
+            self._groups.follow_options(params := self._params)  # `old` may have grown in place.
             index = index_of(old, [param.weight.array for param in params.all])
             show = partial(self._groups.put_weight, params.all[index], new)
             keep = keep.get() if isinstance(keep, DeviceArray) else keep

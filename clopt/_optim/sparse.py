@@ -136,7 +136,8 @@ def table_of(params: Params, index: int, lookups: Lookups) -> Table:
         raise ValueError(
             f"{label} is sparse, so with state_dtype={options['state_dtype']!r} its rows must "
             f"have a multiple of {block} elements, such as {max(below, block)} or "
-            f"{max(below, block) + block}, and not {width}; pad them, or use state_dtype='bfloat16'"
+            f"{max(below, block) + block}, and not {width}; pad them, or give this weight a "
+            "group with state_dtype='bfloat16' or None"
         )
     count = math.prod(layout.shape[: len(layout.shape) - len(lookups.row)])
     if count > rows.MOST_ROWS or lookups.length > rows.MOST_LOOKUPS:

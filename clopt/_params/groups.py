@@ -39,6 +39,8 @@ def kept_on_load(group: Mapping[str, Any]) -> set[str]:
         kept.add("lr")
     if group["ema_decay"] is not None:  # Without one, it takes the saved one, to go on averaging.
         kept.add("ema_decay")
+    if group.get("lazy"):  # A run may go over to sparse gradients when it resumes.
+        kept.add("lazy")
     return kept
 
 

@@ -28,9 +28,9 @@ def kept_rows(label: str, keep: Any, old: Layout, new: Layout) -> NDArray[np.int
     rows = np.arange(length) if keep is None else np.asarray(keep)
     if rows.dtype == bool and rows.shape == (length,):
         rows = np.flatnonzero(rows)
-    elif rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+    elif rows.ndim != 1 or (rows.size and rows.dtype.kind != "i"):  # uint8 may be a mask.
         raise ValueError(
-            f"keep is {rows.dtype} of shape {rows.shape}; pass indices of the rows of {label}, or "
+            f"keep is {rows.dtype} of shape {rows.shape}; pass signed indices of the rows of {label}, or "
             f"a mask of {length} booleans"
         )
     if rows.size and not 0 <= rows.min() <= rows.max() < length:

@@ -68,7 +68,7 @@ def _gradients(params: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
         if sharding.is_sharded(param) or views.is_distributed(param):
             raise ValueError(f"params[{index}] is shared among ranks; {_INSTEAD}")
         if (grad := param.grad) is not None and grad.numel() and not grad._is_zerotensor():
-            grads[f"grads[{index}]"] = grad
+            grads[f"grads[{index}]"] = grad.conj() if grad.is_conj() else grad  # the same memory
     return grads
 
 

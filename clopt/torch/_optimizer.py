@@ -117,7 +117,7 @@ class TorchOptimizer(WorksWithGradScaler):
             self._require_no_stale_replay()
             only = self._release.prepare_end() if self._release else None
             with self._locked():
-                parts = self._current()
+                parts = self._current(only=only)
                 if capturing := parts.backend.device.capturing():
                     self._require_capturable()
                 grads, _alive = self._gradients(parts, only)
@@ -140,7 +140,7 @@ class TorchOptimizer(WorksWithGradScaler):
         """For gradient release: update these weights, and leave it to `step` to count the step."""
         with self._locked():
             # To check all the state for each bucket would slow the backward pass.
-            parts = self._current(state=False)
+            parts = self._current(state=False, only=params)
             indices = parts.weights.gradients.of(params).among if parts.state_was_read else ()
             if any(parts.state.is_replaced(parts.entries, index) for index in indices):
                 parts.follow_state()
@@ -165,13 +165,13 @@ class TorchOptimizer(WorksWithGradScaler):
         with torch.no_grad(), guard, self._lock:
             yield
 
-    def _current(self, state: bool = True) -> Parts:
+    def _current(self, state: bool = True, only: Sequence[torch.Tensor] | None = None) -> Parts:
         """The parts, once they have taken up the user's edits of the weights and the `state`.
 
         Weights that went to another device, or were taken out of a group, need new parts. Those
         start from nothing, and take in `optimizer.state` as they would a checkpoint.
         """
-        if (old := self._parts) and old.follow_weights():
+        if (old := self._parts) and old.follow_weights(only):
             if state:
                 old.follow_state()
             return old
@@ -301,13 +301,24 @@ class TorchOptimizer(WorksWithGradScaler):
         places = ((g["params"], k) for g in self.param_groups for k in range(len(g["params"])))
         members, position = next(islice(places, index, None))
         with self._locked():
-            parts = self._any_parts()
-            if not views.identical(parts.weights.tensors, all_params(self.param_groups)):
-                parts = self._current()
+            parts = self._parts
+            if not (parts and views.identical(parts.weights.tensors[index:][:1], [old])):
+                parts = self._parts_for_resizing(old is new)
             keep = keep.cpu() if isinstance(keep, torch.Tensor) else keep
             parts.resize(index, new, keep, partial(members.__setitem__, position, new))
         self._hook_weights()
         self._warn_of_stale_graphs()
+
+    def _parts_for_resizing(self, in_place: bool) -> Parts:
+        try:
+            return self._current()
+        except CheckpointError as error:
+            if not in_place:
+                raise
+            raise ValueError(
+                "this optimizer has not seen the weight's old shape, as it was just copied or its "
+                "groups were edited; put the old rows back, and pass a new weight"
+            ) from error
 
     def state_dict(self, portable: bool = False) -> dict[str, Any]:
         """As torch's. With `portable`, a copy with narrow state decoded, for torch's optimizers."""

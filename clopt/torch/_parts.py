@@ -77,12 +77,15 @@ class Parts(Owner):
         state = self._optimizer.__dict__["state"]
         return not isinstance(state, UnreadState) or state.was_read
 
-    def follow_weights(self) -> bool:
-        """Returns False if the weights have changed so much that new parts are needed."""
+    def follow_weights(self, only: Sequence[torch.Tensor] | None = None) -> bool:
+        """Returns False if the weights have changed so much that new parts are needed.
+
+        If `only` some weights are about to be updated, edits of the others may go unnoticed.
+        """
         groups, weights = self._optimizer.param_groups, self.weights
         if not weights.is_prefix_of(groups):
             return False
-        if len(groups) == len(self.params.groups) and weights.unchanged(self.entries):
+        if len(groups) == len(self.params.groups) and weights.unchanged(self.entries, only):
             return True
         changed = weights.changed()
         if changed and not self.state.replaced(self.entries).keys().isdisjoint(changed):
@@ -118,6 +121,8 @@ class Parts(Owner):
         """Other weights may be waiting for their own turn, so this follows no edit of theirs."""
         old, entries = self.weights.tensors[index], self.entries
         self.backend.join_buckets()
+        if index in self.weights.thawed(entries):
+            self.update_weights([index])
         if index in self.weights.trained and self.state.is_replaced(entries, index):
             self.load(Checkpoint({index: self.state.own_part(entries.get(old, {}))}))
         entry = entries.get(old)

@@ -74,9 +74,10 @@ def values_of(grad: Any) -> torch.Tensor:
 def require_plain(label: str, tensor: torch.Tensor, if_sparse: str = "pass a dense one") -> None:
     if tensor.layout != torch.strided:
         raise TypeError(f"{label} is sparse ({tensor.layout}); {if_sparse}")
+    if tensor.is_conj():
+        raise TypeError(f"{label} is a conjugate view of another tensor; pass its resolve_conj()")
     if tensor.dtype not in NUMPY_DTYPES:
-        remedy = "pass its resolve_conj()" if tensor.is_conj() else "convert it to float32"
-        raise TypeError(f"{label} has dtype {tensor.dtype}, which clopt does not take; {remedy}")
+        raise TypeError(f"{label} has dtype {tensor.dtype}; convert it to a float, such as float32")
 
 
 def require_memory(label: str, tensor: torch.Tensor) -> None:

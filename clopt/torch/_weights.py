@@ -5,6 +5,7 @@ An index counts all the optimizer's tensors, frozen or not. Call everything with
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -84,6 +85,7 @@ class Weights:
         self._viewed = False  # Some are DTensors or complex, so that the core has views of them.
         # The trained ones, the frozen ones, and a watch on the former. None after any change.
         self._watched: tuple[list[torch.Tensor], list[torch.Tensor], views.Watch] | None = None
+        self._bucket_watches: WeakKeyDictionary[Gradients, views.Watch] = WeakKeyDictionary()
         self._last_touched: tuple[object, list[int], list[torch.Tensor]] = None, [], []
 
     def is_prefix_of(self, groups: Groups) -> bool:
@@ -92,12 +94,27 @@ class Weights:
         sizes = [len(group["params"]) for group in known]
         return sizes == self._sizes and views.identical(all_params(known), self.tensors)
 
-    def unchanged(self, state: Mapping[Any, Any]) -> bool:
-        """The quick test of every step. If it says no, ask `changed` and `thawed`."""
+    def unchanged(self, state: Mapping[Any, Any], only: Sequence[torch.Tensor] | None) -> bool:
+        """The quick test of every step. If it says no, ask `changed` and `thawed`.
+
+        Gradient release asks about `only` the weights that it is about to update. Those that it has
+        updated are of another class until the step ends, and so would never pass.
+        """
         if not self._watched:
             return False
         trained, frozen, watch = self._watched
-        return not (frozen and _thawed(frozen, state)) and watch.unchanged(self._local(trained))
+        if frozen and _thawed(frozen, state):
+            return False
+        if only is None:
+            return watch.unchanged(self._local(trained))
+        bucket = self.gradients.of(only)
+        indices = [k for k in bucket.among if k in self.trained]
+        weights = self._local([self.tensors[k] for k in indices])
+        if bucket not in self._bucket_watches:
+            if list(map(views.facts, weights)) != [self.trained[k].facts for k in indices]:
+                return False
+            self._bucket_watches[bucket] = views.Watch(weights)
+        return self._bucket_watches[bucket].unchanged(weights)
 
     def changed(self) -> list[int]:
         """The trained weights that have other memory, or another shape, layout or dtype."""

@@ -607,3 +607,19 @@ def test_state_that_is_replaced_during_the_pass_but_before_its_update():
         return train(model, optimizer, [4])
 
     assert_same(run(True), run(False))
+
+
+def test_a_steady_step_does_not_look_at_all_weights_for_each_bucket(monkeypatch):
+    weights = [torch.nn.Parameter(torch.ones(8)) for _ in range(40)]
+    optimizer = clopt.torch.SGD(weights, 1.0, gradient_release=True)
+    for step in range(4):
+        if step == 2:
+            searches = counted(monkeypatch, type(optimizer._parts.weights), "changed")
+        optimizer.zero_grad()
+        loss = sum(weight.sum() for weight in weights)
+        if step == 3:
+            assert not searches
+            weights[-1].register_hook(lambda _: setattr(weights[9], "data", torch.zeros(8)))
+        loss.backward()
+        optimizer.step()
+    assert [weight[0].item() for weight in weights] == [-3] * 9 + [-1] + [-3] * 30

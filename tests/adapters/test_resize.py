@@ -73,7 +73,8 @@ def test_state_for_rows_and_columns_and_initial_values(size):
         ((4, 3), [5], "from 0 to 4"),
         ((4, 3), [-1], "from 0 to 4"),
         ((4, 3), [True, False], "a mask of 5"),
-        ((4, 3), [0.5], "pass indices"),
+        ((4, 3), [0.5], "signed indices"),
+        ((4, 3), np.array([1, 0, 1, 1], np.uint8), "signed indices"),
     ],
 )
 def test_a_refusal_changes_nothing(size, keep, message):
@@ -166,3 +167,29 @@ def test_before_the_first_step_and_complex_and_refused():
     train([new], optimizer, [1])
     optimizer.resize(new, nn.Parameter(torch.tensor([0, 5j])), [1])
     assert optimizer.ema()[0].tolist() == [1, 5j]
+
+
+def test_in_place_in_the_core_and_beside_an_edited_group():
+    optimizer = clopt.Adam([weight := np.ones((2, 3), "f")])
+    optimizer.step([weight.copy()])
+    weight.resize((3, 3), refcheck=False)
+    optimizer.resize(weight, weight, [1])
+    assert optimizer.state_dict()["state"][0]["exp_avg"][:, 0].tolist() == [np.float32(0.1), 0, 0]
+
+    optimizer = clopt.torch.Adam(weights := [nn.Parameter(torch.ones(2)) for _ in range(2)])
+    train(weights, optimizer, [0])
+    twin, copied = copy.deepcopy((weights[0], optimizer))
+    optimizer.param_groups[0]["params"][1] = weights[1] = nn.Parameter(torch.ones(5))
+    weights[0].data = twin.data = torch.ones(3)
+    optimizer.resize(weights[0], weights[0])
+    train(weights, optimizer, [1])
+    assert [optimizer.state[weight]["step"] for weight in weights] == [2, 1]
+    with pytest.raises(ValueError, match="has not seen the weight's old shape"):
+        copied.resize(twin, twin)
+
+
+def test_state_that_a_frozen_weight_was_given_follows_too():
+    optimizer = clopt.torch.SGD([old := torch.ones(3)], momentum=0.9)
+    optimizer.state[old] = {"momentum_buffer": torch.arange(3.0)}
+    optimizer.resize(old, new := torch.ones(2), [2, 1])
+    assert optimizer.state[new]["momentum_buffer"].tolist() == [2, 1]

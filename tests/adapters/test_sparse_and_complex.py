@@ -260,5 +260,8 @@ def test_a_complex_vector_is_no_matrix():
     clopt.torch.Muon([ours], 0.1).step()
     torch.optim.AdamW([theirs], 0.1, (0.9, 0.95), weight_decay=0.1).step()
     assert_close(ours, theirs)
+    ours.grad = torch.tensor([3j, 0, 4]).conj()
+    assert clopt.torch.clip_grad_norm_(ours, 1) == 5
+    assert_close(ours.grad.resolve_conj(), torch.tensor([-0.6j, 0, 0.8]))
     with pytest.raises(ValueError, match="complex, so norm_type must be 2"):
         clopt.torch.clip_grad_norm_(ours, 1, norm_type=1)

@@ -287,3 +287,17 @@ def test_a_float16_zero_gathers_steps_that_are_each_too_small_for_it(master_bits
     for _ in range(64):
         optimizer.step([device([1, -1], "float16")])
     assert weight.get().tolist() == [-(2**-21), 2**-21]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("storage", [{"state_dtype": "bfloat16"}, {"state_dtype": "int8"}])
+def test_a_tensor_gets_the_same_bits_at_any_address(shape, storage):
+    size, found = 4200, set()
+    start, grad = normal([(size,)] * 2, dtype="bfloat16")
+    for before, grad_before in ((0, 0), (0, 1), (1, 0), (2, 3)):
+        memory = device(np.pad(start.view(np.int16), (before, 1)).view(BF16), BF16)
+        padded = device(np.pad(grad.view(np.int16), (grad_before, 0)).view(BF16), BF16)
+        clopt.AdamW([memory[before:-1]], 0.1, **storage).step([padded[grad_before:]])
+        assert not host(memory)[:before].any() and not host(memory)[-1]
+        found.add(bits(memory[before:-1]))
+    assert len(found) == 1 and bits(start) not in found

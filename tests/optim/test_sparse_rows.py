@@ -322,3 +322,10 @@ def test_a_run_resumes_to_the_bit(tmp_path):
     assert bits(weight) == bits(twin) and frozen(optimizer.state_dict()) == frozen(
         resumed.state_dict()
     )
+
+
+def test_a_dense_runs_checkpoint_leaves_lazy_on():
+    optimizer = clopt.Adam([weight := np.ones((5, 4), "f")], 1, lazy=True)
+    optimizer.load_state_dict(clopt.Adam([weight], 1).state_dict())
+    optimizer.step([Rows([0], ONE)])
+    assert weight[:, 0].round().tolist() == [0, 1, 1, 1, 1]
