@@ -28,6 +28,7 @@ def kept_rows(label: str, keep: Any, old: Layout, new: Layout) -> NDArray[np.int
     rows = np.arange(length) if keep is None else np.asarray(keep)
     if rows.dtype == bool and rows.shape == (length,):
         rows = np.flatnonzero(rows)
+    # Unsigned numbers are refused, since torch takes uint8 for a mask.
     elif rows.ndim != 1 or (rows.size and rows.dtype.kind != "i"):  # uint8 may be a mask.
         raise ValueError(
             f"keep is {rows.dtype} of shape {rows.shape}; pass signed indices of the rows of {label}, or "
