@@ -24,7 +24,7 @@ def test_python_blocks_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     mpi = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     # Left to choose, tinygrad makes a CUDA context of its own current in the place of torch's.
-    python("page.py", cwd=tmp_path, DEV="CL", **mpi)
+    python("page.py", cwd=tmp_path, DEV="CL", GLOO_SOCKET_IFNAME="lo", **mpi)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -29,10 +29,10 @@ def kept_rows(label: str, keep: Any, old: Layout, new: Layout) -> NDArray[np.int
     if rows.dtype == bool and rows.shape == (length,):
         rows = np.flatnonzero(rows)
     # Unsigned numbers are refused, since torch takes uint8 for a mask.
-    elif rows.ndim != 1 or (rows.size and rows.dtype.kind != "i"):  # uint8 may be a mask.
+    elif rows.ndim != 1 or (rows.size and rows.dtype.kind != "i"):
         raise ValueError(
-            f"keep is {rows.dtype} of shape {rows.shape}; pass signed indices of the rows of {label}, or "
-            f"a mask of {length} booleans"
+            f"keep is {rows.dtype} of shape {rows.shape}; pass signed indices of the rows of "
+            f"{label}, or a mask of {length} booleans"
         )
     if rows.size and not 0 <= rows.min() <= rows.max() < length:
         raise ValueError(f"keep must have indices from 0 to {length - 1}, the rows of {label}")
