@@ -23,9 +23,14 @@ from clopt._tensors.view import View
 class StepResult:
     """What one step found. It keeps its own values, and reading them waits for that step."""
 
-    def __init__(self, verdict: Result | Latest | None, skipped: bool = False) -> None:
+    def __init__(
+        self,
+        verdict: Result | Latest | None,
+        skipped: bool = False,
+        report: Callable[[], None] = lambda: None,
+    ) -> None:
         self._verdict, self._skipped = verdict, skipped
-        self._report: Callable[[], object] = bool  # raises for what only the device could find
+        self._report = report  # It raises for bad input that only the device could find.
 
     @property
     def skipped(self) -> bool:
@@ -47,6 +52,8 @@ class StepResult:
 
 
 def checked_max_norm(value: object) -> float | None:
+    if isinstance(value, int | float) and value == 0:  # To Trainer, that means no clipping.
+        raise ValueError("max_grad_norm must be above 0; for no clipping, pass None")
     return None if value is None else _checks.number("max_grad_norm", value, _checks.LIMIT)
 
 

@@ -191,7 +191,7 @@ class Optimizer:
     def steps(self) -> int:
         """How many steps were applied. Skipped ones do not count, so this may wait for a step."""
         with guard, self._lock:
-            self._stepper.report_strays()
+            self._stepper.strays.report()
             return self._params.progress.steps
 
     @property
@@ -260,7 +260,7 @@ class Optimizer:
         Its loader also needs each array as a tensor, from `torch.from_numpy`.
         """
         with guard, self._lock:
-            self._stepper.report_strays()
+            self._stepper.strays.report()
             with suppress(ValueError):  # A step refuses a negative rate, but it can be saved.
                 self._current()
             save.require_loadable(self._params, self._groups.options(self._params))

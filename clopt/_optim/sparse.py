@@ -1,18 +1,17 @@
-"""Gradients of only some rows: checking them, and reporting indices that only a device can see."""
+"""Checking gradients of only some rows, and binding their arrays."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from clopt._devices.device import Buffer, Device, Event, raw
+from clopt._devices.device import Device
 from clopt._dtypes import INDICES
-from clopt._errors import Error
 from clopt._ops import rows
 from clopt._ops.rows import Lookups, Sparse, Table
+from clopt._optim.strays import require_in_range
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._tensors.bindings import Bindings
@@ -31,10 +30,6 @@ class Rows:
 
     indices: Any
     values: Any
-
-
-class StrayIndexError(Error, ValueError, IndexError):
-    """A sparse gradient has an index that is no row of its weight."""
 
 
 class DenseGradientError(ValueError, RuntimeError):
@@ -103,14 +98,6 @@ def _with_memory(device: Device, tensor: Tensor) -> Any:
         return tensor.array
     dtype = tensor.layout.dtype
     return np.zeros(1, dtype) if tensor.on_host else device.array(None, 1, dtype)
-
-
-def require_in_range(label: str, least: int, greatest: int, length: int) -> None:
-    if least < 0 or greatest >= length:
-        raise StrayIndexError(
-            f"{label} has the index {least if least < 0 else greatest}, and its weight has "
-            f"{length} rows; indices must be from 0 to {length - 1}"
-        )
 
 
 def table_of(params: Params, index: int, lookups: Lookups) -> Table:
@@ -183,50 +170,3 @@ def in_plan(tables: Sequence[Table], views: Sequence[View]) -> dict[int, Sparse]
         table.weight: Sparse(table, views[2 * slot], views[2 * slot + 1], slot, len(tables))
         for slot, table in enumerate(tables)
     }
-
-
-class Strays:
-    """Reports an index out of range that the host could not have seen without waiting.
-
-    Kernels leave that lookup out, and note it in a buffer that is read once its step has ended.
-    """
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._unread: list[Event] = []  # the first and the last step that may have left a note
-        self._in_graph = False
-
-    @cached_property
-    def note(self) -> Buffer:
-        return self._device.zeros(rows.NOTE.itemsize)
-
-    def expect(self, done: Event) -> None:
-        """A step that searches for strays has been enqueued. In a graph, it has no event."""
-        self._in_graph |= done is None
-        self._unread[1:] = [done] if done else self._unread[1:]
-
-    def require_none(self, params: Params, waits: bool) -> None:
-        """Raises StrayIndexError, once for each note. Without `waits`, only ended steps count."""
-        device, unread = self._device, self._unread
-        if not (unread or self._in_graph) or device.capturing():
-            return
-        ended = unread if waits else [event for event in unread if device.has_ended(event)]
-        if not (ended or waits):
-            return
-        note = np.zeros(1, rows.NOTE)
-        if waits:
-            device.download(self.note, 0, raw(note))
-            device.wait()
-        else:
-            device.read(self.note, 0, raw(note))
-        self._unread = [event for event in unread if not any(event is e for e in ended)]
-        if note["found"][0]:
-            device.download(self.note, 0, raw(note))  # A later step may have been writing it.
-            device.upload(self.note, 0, raw(np.zeros(1, rows.NOTE)))
-            device.wait()
-            _, weight, place, length = note[0].item()
-            raise StrayIndexError(
-                f"in an earlier step, index number {place} of {label_of(params.all[weight])} was "
-                f"not from 0 to {length - 1}. Such lookups were left out, and the rest of that "
-                "step was taken. This call has done nothing"
-            )

@@ -4,21 +4,19 @@ All that can fail comes first: checking the gradients, and finding or making a p
 kernels and counting the step are then one change, which is made whole or not at all.
 """
 
-import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from clopt import _checks
 from clopt._change import Action
 from clopt._devices.arrays import FrameworkArray
-from clopt._devices.driver import guard
 from clopt._errors import Error
 from clopt._launch.cache import PlanCache
 from clopt._launch.plan import Plan, planned
-from clopt._launch.result import Latest
+from clopt._launch.result import Latest, Result
 from clopt._launch.run import Run
 from clopt._ops import maps, rows
 from clopt._ops.norm import verdict_dtype
@@ -28,8 +26,10 @@ from clopt._optim import sparse
 from clopt._optim.across import rule_across
 from clopt._optim.capture import Graphs, require_no_schedule
 from clopt._optim.clipping import Clipping, StepResult
+from clopt._optim.gradients import Gradients, arrays_of, bind, by_weight, has_unchecked_indices
 from clopt._optim.sparse import WithRows
 from clopt._optim.stall import Stall
+from clopt._optim.strays import Strays
 from clopt._optim.updates import Updates
 from clopt._params.backend import Backend, Owner
 from clopt._params.param import Param
@@ -40,7 +40,6 @@ from clopt._programs.source import Source
 from clopt._rules.declare import Declaration
 from clopt._rules.tensor_rule import TensorRule, sections_of
 from clopt._tensors.bindings import Bindings
-from clopt._tensors.tensor import Addresses, describe, require_shape
 from clopt._tensors.view import View
 
 # The limit for a step of gradient release. Each bucket takes time in proportion to all weights.
@@ -58,22 +57,6 @@ class _Stages(NamedTuple):
 
 
 _NO_RESULT = StepResult(None)
-
-
-Given: TypeAlias = Sequence[Any] | Addresses | WithRows  # the gradients of one step
-
-
-def _by_weight(grads: Given) -> Sequence[object]:
-    """An item for each weight, which is None if that weight has no gradient."""
-    if isinstance(grads, WithRows):
-        dense = _by_weight(grads.arrays)[: -2 * len(grads.sparse)]
-        return [grads.sparse.get(index, grad) for index, grad in enumerate(dense)]
-    return grads.layouts if isinstance(grads, Addresses) else grads
-
-
-def _is_unchecked(grads: Given) -> bool:
-    """Whether there are indices that only the device can see."""
-    return isinstance(grads, WithRows) and not all(e.is_checked for e in grads.sparse.values())
 
 
 class Stepper:
@@ -109,11 +92,11 @@ class Stepper:
         self._require_grads, self._releases = missing == "error", False
         self._version = -1  # of the params, for which the plans were made
         self._workspace: Workspace | None = None  # It outlives plans.
-        self._stall, self._strays = Stall(), sparse.Strays(backend.device)
+        self._stall, self.strays = Stall(), Strays(backend.device)
 
     def step(
         self,
-        grads: Given,
+        grads: Gradients,
         grad_scale: float = 1.0,
         zero_grads: bool = False,
         ends: bool = True,
@@ -130,7 +113,7 @@ class Stepper:
         params.require_own_weights()
         if not progress.training:
             raise Error("the weights are in their form for evaluation; call train() first")
-        self._strays.require_none(params, waits=False)
+        self.strays.report_without_waiting()
         if params.device.capturing():
             return self._capture(grads, grad_scale, zero_grads)
         # A sum over all tensors has to be taken before any bucket can be updated, other ranks
@@ -146,9 +129,7 @@ class Stepper:
         if ready:
             ready(partial(self._signature, grads))
         verdict = first.result
-        result = StepResult(verdict) if verdict else _NO_RESULT
-        if _is_unchecked(grads):
-            result = self._searching(first, StepResult(verdict), actions)
+        result = self._result(grads, first, verdict, actions)
         tried, last_verdict = progress.count
         count = tried + ends, verdict if self.clipping.skips else last_verdict
         actions.append(partial(setattr, progress, "count", count))
@@ -157,26 +138,19 @@ class Stepper:
             self._stall.note(verdict)
         return result
 
-    def _searching(self, run: Run, result: StepResult, actions: list[Action]) -> StepResult:
-        """For a step that searches for stray indices: have its result and later calls tell."""
-        actions.append(lambda: self._strays.expect(run.done))
-        stepper = weakref.ref(self)  # A result that a user keeps must not keep the state alive.
+    def _result(
+        self, grads: Gradients, run: Run, verdict: Result | Latest | None, actions: list[Action]
+    ) -> StepResult:
+        """If the step searches for stray indices, this adds the action that has them reported."""
+        if not (isinstance(grads, WithRows) and has_unchecked_indices(grads)):
+            return StepResult(verdict) if verdict else _NO_RESULT
+        labels = {index: sparse.label_of(self.params.all[index]) for index in grads.sparse}
+        actions.append(partial(self.strays.expect, run, labels))
+        return StepResult(verdict, report=self.strays.report)
 
-        def report() -> None:
-            if alive := stepper():
-                with guard:
-                    alive.report_strays()
-
-        result._report = report
-        return result
-
-    def report_strays(self) -> None:
-        """Raise if a sparse gradient on the device has had an index out of range. This may wait."""
-        self._strays.require_none(self.params, waits=True)
-
-    def _signature(self, grads: Given) -> int:
+    def _signature(self, grads: Gradients) -> int:
         """Python's own hash of a string differs from process to process."""
-        present, groups = _by_weight(grads), self.params.groups
+        present, groups = by_weight(grads), self.params.groups
         exchanging = [p for p in self._updates.exchanging if present[p.index] is not None]
         structures = [groups[k].structure for k in sorted({param.group for param in exchanging})]
         facts = self.clipping.active, [param.index for param in exchanging], structures
@@ -227,17 +201,15 @@ class Stepper:
         verdict = Latest(
             params.device, clipping.verdict.memory[0], verdict_dtype(self._updates.widest)
         )
-        result = StepResult(verdict) if clipping.active else _NO_RESULT
         graphs.keep(params, run, self.rates)
         params.progress.replayed = graphs.replays, verdict
         actions = run.actions()
-        if _is_unchecked(grads):
-            result = self._searching(run, StepResult(result._verdict), actions)
+        result = self._result(grads, run, verdict if clipping.active else None, actions)
         params.commit([*actions, self._notice(grads, result)], run.started)
         return result
 
     def _notice(self, grads: Any, result: StepResult) -> Action:
-        return partial(self.params.owner.weights_changed, _by_weight(grads), result)
+        return partial(self.params.owner.weights_changed, by_weight(grads), result)
 
     def change_mode(self, training: bool, template: str) -> None:
         """Change every weight by a rule that has no gradient and takes no step."""
@@ -271,8 +243,8 @@ class Stepper:
             for k, view in enumerate(self._updates.weights.views)
             if not self.params.all[k].frozen
         }
-        plan = planned(self.params.device, lambda new: self._fill(new, grads, _Stages()), dry=True)
-        return plan.sources
+        fill = partial(self._fill, dense=grads, by_rows={}, stages=_Stages())
+        return planned(self.params.device, fill, dry=True).sources
 
     def compile(self) -> None:
         """Compile now the kernels that a step is likely to need."""
@@ -293,59 +265,39 @@ class Stepper:
         self._plans = PlanCache(params.device, addresses, params.occupied, buckets)
         self._version = params.version
 
-    def _run(self, grads: Given, stages: _Stages, grad_scale: float) -> Run:
-        arrays, arguments = grads, self.clipping.arguments(grad_scale)
-        tables, searches = [], _is_unchecked(grads)
+    def _run(self, grads: Gradients, stages: _Stages, grad_scale: float) -> Run:
+        arrays, arguments = arrays_of(grads), self.clipping.arguments(grad_scale)
+        tables, searches = [], has_unchecked_indices(grads)
         if isinstance(grads, WithRows):
             tables = [sparse.table_of(self.params, *each) for each in grads.sparse.items()]
             arguments |= self._updates.scratch.arguments(tables, grads.sparse.values())
-            arrays = grads.arrays
-        assert not isinstance(arrays, WithRows)
 
         def fill(plan: Plan, views: list[View]) -> None:
-            dense = _by_weight(arrays)[: len(self.params.all)]
+            dense = by_weight(arrays)[: len(self.params.all)]
             present = [index for index, grad in enumerate(dense) if grad is not None]
             in_plan = sparse.in_plan(tables, views[len(present) :])
-            self._fill(plan, dict(zip(present, views, strict=False)), stages, in_plan, searches)
+            self._fill(plan, dict(zip(present, views, strict=False)), in_plan, stages, searches)
 
-        gather = partial(self._gather, grads, stages)
+        def gather(bindings: Bindings) -> None:
+            requires_all = self._require_grads and stages.clips
+            bind(bindings, self.params, grads, zeroes=stages.zeroes, requires_all=requires_all)
+
         purpose = stages, searches, *tables, *self._updates.settings().values()
         found = self._plans.find(purpose, arrays, gather, fill, self.arrays_are_fixed)
         return Run(*found, arguments, self._updates.weights, *self.clipping.bindings)
-
-    def _gather(self, grads: Given, stages: _Stages, bindings: Bindings) -> None:
-        given = grads.arrays if isinstance(grads, WithRows) else grads
-        arrays = given.arrays(bindings.device) if isinstance(given, Addresses) else given
-        described, params = [], self.params
-        for param, array, any_kind in zip(params.all, arrays, _by_weight(grads), strict=False):
-            weight = param.weight
-            if array is not None:
-                sparse.require_dense_allowed(params, label := sparse.label_of(param))
-                described.append(
-                    grad := describe(bindings.device, label, array, writes=stages.zeroes)
-                )
-                require_shape(grad, weight.layout.shape, "its weight")
-                bindings.add(grad, weight.layout.order, writes=stages.zeroes)
-            elif any_kind is None and self._require_grads and stages.clips and not param.frozen:
-                raise ValueError(
-                    f"{weight.label} has no gradient; give it one, or pass missing_grad='skip'"
-                )
-        params.occupied.refuse(described, "pass a copy of the gradient")
-        if isinstance(grads, WithRows):
-            sparse.bind(bindings, params, grads, arrays[len(params.all) :], stages.zeroes)
 
     def _fill(
         self,
         plan: Plan,
         dense: dict[int, View],
+        by_rows: Mapping[int, Sparse],
         stages: _Stages,
-        by_rows: Mapping[int, Sparse] = {},
         searches: bool = False,
     ) -> None:
         if tables := list(by_rows.values()):
             rows.add_sums(plan, tables)
             if searches:
-                rows.add_stray_search(plan, tables, self._strays.note)
+                rows.add_stray_search(plan, tables, self.strays.note)
             plan.scratch_only = len(plan.commands)
         if stages.clips and self.clipping.active:
             self.clipping.add(plan, self.params, dense, tables, self._updates.widest)

@@ -327,7 +327,7 @@ class TorchOptimizer(WorksWithGradScaler):
         self._require_no_stale_replay()
         with self._locked():
             parts = self._current() if portable else self._any_parts()
-            parts.stepper.report_strays()
+            parts.stepper.strays.report()
             edited = list(map(parts.options.of, self.param_groups))
             save.require_loadable(parts.params, edited)
             pairs = zip(edited, parts.params.groups, strict=False)
@@ -439,7 +439,7 @@ class TorchOptimizer(WorksWithGradScaler):
     def steps(self) -> int:
         """How many steps were applied. Skipped ones do not count, so this may wait for a step."""
         with self._locked():
-            (parts := self._current()).stepper.report_strays()
+            (parts := self._current()).stepper.strays.report()
             return parts.params.progress.steps
 
     @property

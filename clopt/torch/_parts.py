@@ -46,7 +46,8 @@ class Parts(Owner):
         self.options = Options(declaration, settings)
         self.captured: set[int] = set()  # the weights that a CUDA graph may step at any time
         self._summing: Summing | None = None
-        self._peers: tuple[object, Peers] = None, {}  # for what they were found, and they
+        self._peers: Peers = {}
+        self._peers_key: object = None  # The peers are found again when this changes.
         new, accept = self.weights.new_groups(groups, [*map(self.options.checked, groups)], trained)
         self.stepper = Stepper(declaration, backend, weakref.proxy(self), new, settings)
         accept()
@@ -145,11 +146,12 @@ class Parts(Owner):
         """The ranks that would be left waiting, if this one did not take a step."""
         summed = self._summing if self._summing and self.stepper.sums_over_tensors else None
         key = self.params.version, summed, (releases := bool(self._optimizer._release))
-        if key != self._peers[0]:
+        if key != self._peers_key:
             sharded = [p for p in self.params.all if p.shard and (p.cuts or summed or releases)]
             others = {g: False for g in (summed.groups if summed else ()) if len(g.members) > 1}
-            self._peers = key, others | sharing(self.weights.tensors[p.index] for p in sharded)
-        return {} if self._peers[1] and self.backend.device.capturing() else self._peers[1]
+            self._peers = others | sharing(self.weights.tensors[p.index] for p in sharded)
+            self._peers_key = key
+        return {} if self._peers and self.backend.device.capturing() else self._peers
 
     def follow_options(self, leave_rates: bool = False) -> None:
         """With `leave_rates`, a rate in a tensor on the device stays there for kernels to read."""

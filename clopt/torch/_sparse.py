@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from clopt._ops.rows import Lookups
-from clopt._optim.sparse import StrayIndexError, require_in_range
+from clopt._optim.strays import StrayIndexError, require_in_range
 from clopt.torch import _views as views
 
 
