@@ -119,6 +119,6 @@ def _rounded_again(
     scales = np.repeat(bits[starts], blocks).view(BFLOAT16)
     planes, wide = [_joined(padded, 1) if format.packed else padded, scales], formats.plain(FLOAT32)
     ones = np.ones(padded.size, FLOAT32) if format.ratio else None  # A ratio stays that ratio.
-    (values,) = convert(device, padded.size, planes, format, wide, 0, ones)
+    (values,) = convert(device, padded.size, planes, format, wide, divisor=ones)
     divisor = None if ones is None else ones[: bits.size]
-    return convert(device, bits.size, [values[places]], wide, format, 0, divisor)
+    return convert(device, bits.size, [values[places]], wide, format, divisor=divisor)

@@ -48,7 +48,8 @@ def convert(
             )
 
     def fill(plan: Plan) -> None:
-        fields = {"random_stream": seed}
+        # The first random bits of stream 0 are all zero, and would always round down.
+        fields = {"random_stream": seed + 1}
         kernel = declare(
             plan.profile, "grads/copy.cl.j2", "copy", real, [*variables], fields=[*fields]
         )

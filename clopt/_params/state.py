@@ -74,7 +74,9 @@ def decoded(
     if rest:
         planes = [first if format.packed else _flat(first, order), *rest]
         divisor = _divisor(device, param, entry, name, stored, order) if format.ratio else None
-        (flat,) = convert(device, layout.size, planes, format, formats.plain(FLOAT32), 0, divisor)
+        (flat,) = convert(
+            device, layout.size, planes, format, formats.plain(FLOAT32), divisor=divisor
+        )
         first = _shaped(flat, layout.shape, order)
     with np.errstate(over="ignore"):
         return first.astype(dtype, copy=False)
