@@ -112,6 +112,7 @@ def every_program(impose, monkeypatch):
             "adamw",
             "decoupled_decay",
             "entry",
+            "base",
             "cross_entropy_gpu" if profile.serial else "cross_entropy_cpu",
             *([] if profile.serial else ["cross_entropy_pixels"]),
             *(["portable", "quads"] if profile.serial else ["vector"]),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
+from torch import distributed as dist
 
 from clopt.torch import _views as views
 

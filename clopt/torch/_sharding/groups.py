@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import torch.distributed as dist
+from torch import distributed as dist
 
 from clopt._devices.cards.stream import Stream
 from clopt._devices.device import Buffer, Device

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch import distributed as dist
 
 from clopt._params.param import RESIDUAL, Param
 from clopt._rules.tensor_rule import TensorRule
