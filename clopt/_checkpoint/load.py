@@ -232,5 +232,7 @@ def _require_shape(param: Param, saved: Sequence[Any]) -> None:
     if tuple(saved) != (shape := param.weight.layout.shape):
         label = param.weight.label
         raise ShapeError(
-            f"{label} has shape {shape}, but was saved with shape {tuple(saved)}", label
+            f"{label} has shape {shape}, but was saved with shape {tuple(saved)}; load with "
+            "weights of the saved shapes, and then call resize for any that must change",
+            label,
         )

@@ -181,7 +181,10 @@ class State:
         if not isinstance(self.initial, str):
             _checks.number("initial", self.initial)
         if self.per != "element" and (self.moment or self.initial == "p"):
-            raise ValueError("only state per element can be a moment, or start from the weight")
+            raise ValueError(
+                "only state per element can be a moment, or start from the weight; leave out "
+                'moment and initial="p"'
+            )
         if isinstance(self.int4, str) and self.moment != 1:
             raise ValueError("only a state with moment=1 can name another as its int4")
 
@@ -228,7 +231,10 @@ class Declaration:
                 raise TypeError(f"{self.name}: the name {name!r} is taken; rename the state")
             for other in (state.initial, state.wide_if):
                 if isinstance(other, str) and other not in ("p", *known):
-                    raise TypeError(f"{self.name}: {name!r} names {other!r}, no hyperparameter")
+                    raise TypeError(
+                        f"{self.name}: {name!r} names {other!r}, which is neither a hyperparameter "
+                        f"nor p; to start from something else, test {name}_is_new in the rule"
+                    )
             if isinstance(state.int4, str) and self.states.get(state.int4, _EMA).moment != 2:
                 raise TypeError(f"{self.name}: {name!r} names {state.int4!r}, no second moment")
 

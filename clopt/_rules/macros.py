@@ -39,7 +39,8 @@ def _obey(line: Sequence[Token], macros: dict[str, _Macro]) -> list[Token]:
         return [Token("pragma", joined([first, line[1], *_expanded(line[2:], macros)]), first.mark)]
     if directive not in ("define", "undef"):
         raise first.error(
-            f"a rule cannot use #{directive}; choose its lines with {{% if %}} or {{% include %}}"
+            f"a rule cannot use #{directive}; choose its lines with {{% if %}} or {{% include %}}, "
+            "and start a comment with //"
         )
     if len(line) < 3 or line[2].kind != "name":
         raise first.error(f"#{directive} needs a name")

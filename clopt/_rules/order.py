@@ -23,7 +23,10 @@ def require_order(
         own = {name for name in names(code) if levels.get(name) == level}
         not_updated -= own
         _refuse(
-            [*section.reduced, *code], not_updated, "is used before the section that updates it"
+            [*section.reduced, *code],
+            not_updated,
+            "is used before the section that updates it. A tensor of fewer than two axes has no "
+            "rows or columns, and needs a state of another name",
         )
         declared = [each.name for each in declarations(code)]
         _refuse(
@@ -38,7 +41,12 @@ def require_order(
             continue
         visible = {level, "optimizer"} | (set() if level == "optimizer" else {"tensor"})
         hidden = {name for name, its_level in levels.items() if its_level not in visible}
-        _refuse(code, hidden, "is not one number here; take its sum, mean or norm")
+        _refuse(
+            code,
+            hidden,
+            "is not one number here; take its sum, mean or norm. A state that this section "
+            f"changes needs per={level!r}",
+        )
         _refuse(code, own & names(in_elements), "changes after elements used it; keep a copy")
         outer = {each.name.text for each in declarations(in_elements)}
         _refuse(declared, outer & {*section.scalars}, "is declared already; use another name")

@@ -75,7 +75,11 @@ def assigned(tokens: Sequence[Token]) -> Iterator[int]:
 
 def assigns_existing(tokens: Sequence[Token], name: str) -> bool:
     """Whether the code assigns to a variable of this name, other than in declaring one."""
-    return any(tokens[k].text == name and not _follows_type(tokens, k) for k in assigned(tokens))
+    # Only `=` can declare. After a missing semicolon, `g p -= x` is for the compiler to report.
+    return any(
+        tokens[k].text == name and not (_follows_type(tokens, k) and tokens[k + 1].text == "=")
+        for k in assigned(tokens)
+    )
 
 
 def _follows_type(tokens: Sequence[Token], index: int) -> bool:

@@ -163,7 +163,8 @@ def tensor_rule(
         which = "two or more axes" if matrix else "fewer than two axes"
         raise BuildError(
             f"{declaration.template}:1: for a weight of {which} with these options, the rule "
-            "never assigns to p, and so would move nothing; if that is meant, write p = p;"
+            "never assigns to p, and so would move nothing. Look for a missing semicolon, or if "
+            "that is meant, write p = p;"
         )
     return TensorRule(
         sections,
@@ -231,8 +232,8 @@ def require_suitable(
         if state.format.packed and not _stands_int4(declaration, rule, state):
             raise ValueError(
                 f"{label}: {name} cannot keep {state.name} in int4, which would fail where "
-                'gradients differ greatly in size; give its group state_dtype="int8". For a rule '
-                "of your own, see the keyword int4 of State"
+                'gradients differ greatly in size; give its group state_dtype="int8". (The author '
+                "of a rule allows int4 with State(int4=...).)"
             )
     rounds_to_nearest = structure.master_bits == 16 and not structure.stochastic_rounding
     if declaration.needs_small_steps and layout.dtype.itemsize == 2 and rounds_to_nearest:

@@ -51,6 +51,7 @@ def test_it_means_what_c_means(tmp_path, text, move):
     ("text", "line", "message"),
     [
         ("", 1, "never assigns to p"),
+        ("g = 2 * g\np -= g;", 1, "expected ';'"),
         ("// p -= g;\nreal q = p - g;\n{ real p = g; }", 1, "never assigns to p"),
         ("{% if matrix %}\np -= g;\n{% endif %}", 1, "fewer than two axes.*never assigns"),
         ("p -= g;\n// déjà".encode("latin-1"), 2, "not UTF-8"),
