@@ -37,9 +37,9 @@ def test_state_follows_the_rows_in_every_format(format_name, width):
     optimizer.resize(old, new, KEEP)
     after, now = (optimizer.state_dict(portable=each)["state"] for each in (True, False))
     blocks_differ = width % 32 and "exp_avg_scale" in stored[0]
-    error = (
-        {"float16": 2e-3, "int8": 0.05, "int4": 0.4}[storage["state_dtype"]] if blocks_differ else 0
-    )
+    # Rounding again moves a value to a neighbouring code, and int8's are up to an eighth apart.
+    errors = {"float16": 2e-3, "int8": 1 / 8, "int4": 0.4}
+    error = errors[storage["state_dtype"]] if blocks_differ else 0
     for key in ("exp_avg", "exp_avg_sq", "ema"):
         kept = before[0][key][KEEP]
         assert np.linalg.norm(after[0][key][:4] - kept) <= error * np.linalg.norm(kept)

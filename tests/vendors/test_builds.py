@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -16,13 +17,13 @@ from clopt._devices.cards.comgr import Comgr
 from clopt._devices.cards.ocloc import Ocloc
 from clopt._devices.cards.ptx import ByClang
 from clopt._devices.profile import VENDORS
-from clopt._dtypes import BFLOAT16
+from clopt._dtypes import BFLOAT16, FLOAT16
 from clopt._launch.kernel import source_of
 from clopt._ops import products
 
 WAVES = {"gfx1030": 32, "gfx1100": 32, "gfx1200": 32, "gfx90a": 64, "gfx942:sramecc+:xnack-": 64}
 KERNEL, FLOAT64 = 6, 10  # capabilities in SPIR-V
-COSTS = ".sgpr_spill_count", ".vgpr_spill_count", ".private_segment_fixed_size"
+IN_MEMORY = ".vgpr_spill_count", ".private_segment_fixed_size"
 
 
 @pytest.mark.parametrize("architecture", WAVES)
@@ -30,7 +31,10 @@ def test_amd_spills_nothing(every_program, architecture):
     compiler = Comgr(comgr_library(), architecture, ROCM)
     for name, source, flags in every_program(VENDORS["amd"]):
         kernel = (code := CodeObject(compiler.compile(source, *flags))).kernel
-        assert [kernel[cost] for cost in COSTS] == [0, 0, 0], name
+        assert [kernel[cost] for cost in IN_MEMORY] == [0, 0], name
+        # Scalars spill into the lanes of a vector register. The sparse walker may fill one.
+        allowed = WAVES[architecture] if name == "update_rows" else 0
+        assert kernel[".sgpr_spill_count"] <= allowed, name
         assert (kernel[".wavefront_size"], code.undefined) == (WAVES[architecture], []), name
         assert not [each for each in kernel[".args"] if "hidden" in each[".value_kind"]], name
 
@@ -75,9 +79,10 @@ def test_no_spirv_needs_float64(every_program):
 
 def test_nvidias_assembler_takes_clangs_ptx(every_program, tmp_path):
     profile, compiler = replace(VENDORS["nvidia"], ptx=True), ByClang((9, 0))
+    kinds = product((BFLOAT16, FLOAT16), ("gram", "polynomial", "multiply", "apply"))
     programs = every_program(profile) + [
         (kernel.name, source_of(kernel, profile), kernel.flags(profile))
-        for kernel in products._kernels(profile, BFLOAT16)
+        for kernel in (products._kernel(profile, *kind) for kind in kinds)
     ]
     for name, source, flags in programs:
         (tmp_path / "kernel.ptx").write_bytes(compiler.compile(source, *flags))
