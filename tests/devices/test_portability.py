@@ -119,4 +119,5 @@ def test_a_real_nvidia_gpu_has_the_vendors_profile():
     real = profiles.profile_of(clopt.default_queue().device)
     if not real.unrolls:
         pytest.skip("needs an NVIDIA GPU")
-    assert replace(real, max_buffer=2**33, max_arguments=544) == VENDORS["nvidia"]
+    sizes = {"max_buffer": 2**33, "max_arguments": 544, "compute_units": 128}
+    assert replace(real, **sizes) == VENDORS["nvidia"]

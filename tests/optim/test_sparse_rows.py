@@ -179,7 +179,7 @@ def test_a_row_that_comes_late_starts_from_the_initial_state(shape, state_dtype,
 def test_rows_lie_across_the_buffers_of_a_large_table(shape, impose, width, state_dtype):
     size, profile, found = (100_000 // width, width), opencl.device_of(shape).profile, []
     for max_buffer in (profile.max_buffer, 2**17):
-        impose(profile, max_buffer=max_buffer, uses_host_memory=False)
+        impose(profile, max_buffer=max_buffer, uses_host_memory=False, compute_units=2)
         (weight,) = normal([size])
         optimizer = clopt.Adam([weight], 0.1, lazy=True, ema_decay=0.5, state_dtype=state_dtype)
         for step in range(2):
