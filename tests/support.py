@@ -35,6 +35,7 @@ FORMATS = {
     ),
 }
 THREE_BYTES = {"master_bits": 16, "stochastic_rounding": True, "state_dtype": "int4"}
+EVERY_FORMAT = FORMATS | {"int4": ("bfloat16", THREE_BYTES)}
 
 
 _contexts = []  # Intel's runtime voids a context that only its queues refer to.

@@ -3,10 +3,10 @@
 import platform
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import pyopencl as cl
 
@@ -17,6 +17,7 @@ from clopt._bench.workloads import Head, Iteration, Loss, Step, Table, Workload,
 from clopt._devices.profile import is_cpu
 
 _IN_A_ROW = 5
+_T = TypeVar("_T")
 
 
 def medians(trials: Sequence[Trial], rounds: int) -> list[tuple[float, float]]:
@@ -104,10 +105,9 @@ class Bench:
 
         device, timed = self._torch_device, partial(medians, rounds=self._rounds)
         if isinstance(workload, Head):
-            others = output_layer.measured(device, workload, compiles, self._peers, timed)
+            others = output_layer.measured(device, workload, compiles, self._wanted, timed)
         else:
-            builders = training.contenders(device, workload)
-            builders = {n: build for n, build in builders.items() if self._peers or n == "clopt"}
+            builders = self._wanted(training.contenders(device, workload))
             others = contest.measured(device, workload.name, builders, timed)
         if (own := others.pop("clopt", None)) is None:
             return []
@@ -135,8 +135,8 @@ class Bench:
             trials["clopt"] = ours.trial(self._queue, workload)
         return self._wanted(trials)
 
-    def _wanted(self, trials: dict[str, Trial]) -> dict[str, Trial]:
-        return {name: trial for name, trial in trials.items() if self._peers or name == "clopt"}
+    def _wanted(self, contenders: Mapping[str, _T]) -> dict[str, _T]:
+        return {name: each for name, each in contenders.items() if self._peers or name == "clopt"}
 
     def _row(self, workload: Workload, own: Trial, others: dict[str, Trial]) -> dict[str, Any]:
         (ms, host_ms), *theirs = medians([own, *others.values()], self._rounds)

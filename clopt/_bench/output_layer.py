@@ -35,7 +35,11 @@ _Loss = Callable[[Tensor, Tensor, _Batch], Tensor]
 
 
 def measured(
-    device: torch.device, head: Head, compiles: bool, peers: bool, medians: contest.Medians
+    device: torch.device,
+    head: Head,
+    compiles: bool,
+    wanted: Callable[[contest.Builders], contest.Builders],
+    medians: contest.Medians,
 ) -> contest.Figures:
     """Each contender's figures. Memory is the peak beyond the inputs and their gradients."""
     torch.manual_seed(0)
@@ -55,8 +59,7 @@ def measured(
     }
     if head.loss == "mean" and not head.ignored:
         builders[_FLOOR] = partial(partial, _products, x.detach(), weight.detach())
-    builders = {name: build for name, build in builders.items() if peers or name == "clopt"}
-    figures = contest.measured(device, head.name, builders, medians)
+    figures = contest.measured(device, head.name, wanted(builders), medians)
     exact = _exact_gradients(x, weight, batch)
     for name, own in figures.items():
         if "peak_mib" in own:

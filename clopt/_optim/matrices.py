@@ -23,7 +23,7 @@ from clopt._params.param import Param
 from clopt._rules.calls import ARGUMENT, RESULT
 from clopt._rules.passes import Pass
 from clopt._tensors import arena
-from clopt._tensors.layout import c_order, dense_strides, dims_of, layout_of
+from clopt._tensors.layout import c_layout, c_order, dims_of, layout_of
 from clopt._tensors.shards import Part, Ranks
 from clopt._tensors.view import View
 
@@ -41,7 +41,7 @@ def matrices_of(param: Param) -> Matrices:
     """What is orthogonalized for this weight: its own part, or if it is gathered, all of it."""
     layout = param.weight.layout
     if param.is_gathered:
-        layout = _dense(param.whole_shape, layout.dtype).layout
+        layout = c_layout(param.whole_shape, layout.dtype)
     return Matrices.of(layout, param.rule.stacked)
 
 
@@ -51,7 +51,7 @@ def dtypes_of(plan: Plan, workspace: Workspace, param: Param) -> tuple[DType, DT
     if not math.prod(param.whole_shape):
         return dtype, dtype
     # By the whole shape, so that a rank whose part is empty agrees with the others.
-    whole = Matrices.of(_dense(param.whole_shape, dtype).layout, param.rule.stacked)
+    whole = Matrices.of(c_layout(param.whole_shape, dtype), param.rule.stacked)
     return dtype, whole.dtype_of_runs(workspace.products, dtype) or dtype
 
 
@@ -118,7 +118,7 @@ class _Messages:
     def views(self, buffer: Buffer) -> list[tuple[_Piece, View]]:
         starts = accumulate(map(self._nbytes, self._pieces), initial=0)
         return [
-            (piece, _dense(piece.part.shape, self._dtype)._replace(memory=(buffer,), offset=start))
+            (piece, View((buffer,), start, layout=c_layout(piece.part.shape, self._dtype)))
             for piece, start in zip(self._pieces, starts, strict=False)
         ]
 
@@ -239,7 +239,7 @@ class Gathering:
     def _wholes(self, this: _Round, places: Sequence[View], dtype: DType) -> list[View]:
         shapes = (self._work.params[k].whole_shape for k in this.own.members)
         pairs = zip(places, shapes, strict=True)
-        return [at._replace(layout=_dense(shape, dtype).layout) for at, shape in pairs]
+        return [at._replace(layout=c_layout(shape, dtype)) for at, shape in pairs]
 
     def _pairs(
         self, this: _Round, box: _Box, wholes: Sequence[View]
@@ -249,11 +249,6 @@ class Gathering:
         views = this.messages[box].views(self._mail[box])
         within = [_within(whole_of[piece.weight], piece.part) for piece, _ in views]
         return within, [view for _, view in views]
-
-
-def _dense(shape: tuple[int, ...], dtype: DType) -> View:
-    strides = dense_strides(shape, c_order(shape), dtype.itemsize)
-    return View(layout=layout_of(shape, strides, dtype))
 
 
 def _within(whole: View, part: Part) -> View:

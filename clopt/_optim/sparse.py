@@ -15,7 +15,7 @@ from clopt._optim.strays import require_in_range
 from clopt._params.param import Param
 from clopt._params.params import Params
 from clopt._tensors.bindings import Bindings
-from clopt._tensors.layout import Layout, c_order, dense_strides, dims_of, layout_of
+from clopt._tensors.layout import Layout, c_layout, c_order, dims_of
 from clopt._tensors.tensor import Addresses, Tensor, describe
 from clopt._tensors.view import View
 
@@ -50,7 +50,7 @@ def label_of(param: Param) -> str:
 
 def one_lookup(row: tuple[int, ...], dtype: Any) -> Layout:
     """The layout that stands for any number of lookups, so that they all share a plan."""
-    return layout_of((1, *row), dense_strides((1, *row), c_order((1, *row)), dtype.itemsize), dtype)
+    return c_layout((1, *row), dtype)
 
 
 def with_rows(params: Params, grads: Sequence[Any]) -> WithRows:

@@ -9,7 +9,7 @@ from itertools import product
 
 from clopt._launch.kernel import Kernel, Operand
 from clopt._launch.plan import Plan
-from clopt._launch.planner import Job
+from clopt._launch.planner import Job, groups_of
 from clopt._ops import norm
 from clopt._ops.collectives import Totals
 from clopt._ops.elementwise import partial_bytes
@@ -69,7 +69,7 @@ class ElementPass(Pass):
     """Runs the sections per element, and stores or else sums."""
 
     def add(self, plan: Plan, jobs: Sequence[Job], cuts: Cuts = ()) -> None:
-        counts = [-(-job.units // self.kernel.chunk) for job in jobs]
+        counts = [groups_of(self.kernel, job, job.units) for job in jobs]
         for job, count in zip(jobs, counts, strict=True):
             job.fields["partials_count"] = count
         size = partial_bytes(self.kernel.arithmetic)

@@ -61,6 +61,11 @@ def dense_strides(shape: tuple[int, ...], order: Order, itemsize: int = 1) -> tu
     return tuple(strides)
 
 
+def c_layout(shape: tuple[int, ...], dtype: DType) -> Layout:
+    """The layout of a contiguous tensor in C order."""
+    return layout_of(shape, dense_strides(shape, c_order(shape), dtype.itemsize), dtype)
+
+
 @lru_cache(_KEPT)
 def dims_of(layout: Layout, order: Order) -> Dims | None:
     """How to visit the elements in this order, or None if they then follow one another."""

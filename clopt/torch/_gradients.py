@@ -14,7 +14,7 @@ from clopt._tensors.tensor import Addresses
 from clopt.torch import _views as views
 from clopt.torch._release.stand_in import StandIn
 from clopt.torch._sharding import tensors as sharding
-from clopt.torch._sparse import TensorRows, rows_of
+from clopt.torch._sparse import TensorRows, rows_of, taken_apart
 
 _MOST_SUBSETS = 512
 
@@ -94,8 +94,7 @@ class Gradients:
         dense, grads = self._dense_by_address(weights)
         if not (self._sparse and (sparse := self.sparse(on_host, self._sparse))):
             return dense, grads
-        tensors = [tensor for rows in sparse.values() for tensor in rows.with_memory()]
-        lookups = {index: rows.lookups for index, rows in sparse.items()}
+        tensors, lookups = taken_apart(sparse)
         shapes = (shape for each in lookups.values() for shape in (each.row, ()))
         layouts = map(one_lookup, shapes, (views.ALL_DTYPES[tensor.dtype] for tensor in tensors))
         every = Addresses((*dense.layouts, *layouts), dense.addresses + _addresses(tensors))

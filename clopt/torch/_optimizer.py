@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -298,8 +297,8 @@ class TorchOptimizer(WorksWithGradScaler):
         if not (isinstance(new, torch.Tensor) and new.is_leaf):
             raise TypeError("new must be a leaf tensor; make it with torch.nn.Parameter")
         index = index_of(old, all_params(self.param_groups))
-        places = ((g["params"], k) for g in self.param_groups for k in range(len(g["params"])))
-        members, position = next(islice(places, index, None))
+        members = next(g["params"] for g in self.param_groups if id(old) in map(id, g["params"]))
+        position = index_of(old, members)
         with self._locked():
             parts = self._parts
             if not (parts and views.identical(parts.weights.tensors[index:][:1], [old])):

@@ -1,5 +1,6 @@
 """torch's sparse COO gradients, as the indices and values that the core takes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,12 @@ class TensorRows(NamedTuple):
         """The values and the indices. Empty ones have no address, which a launch needs."""
         values, indices = (t if t.numel() else t.new_zeros(1) for t in (self.values, self.indices))
         return values, indices
+
+
+def taken_apart(sparse: Mapping[int, TensorRows]) -> tuple[list[torch.Tensor], dict[int, Lookups]]:
+    """What `WithRows` needs: each gradient's values and indices in turn, and its lookups."""
+    tensors = [tensor for rows in sparse.values() for tensor in rows.with_memory()]
+    return tensors, {index: rows.lookups for index, rows in sparse.items()}
 
 
 def rows_of(label: str, param: torch.Tensor, grad: torch.Tensor, on_host: bool) -> TensorRows:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from streams import stream  # noqa: F401
-from support import FORMATS, THREE_BYTES, bits, device, frozen, host, normal
+from support import EVERY_FORMAT, bits, device, frozen, host, normal
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,7 +16,6 @@ import clopt.torch
 # ruff: noqa: F811
 
 KEEP = [4, 0, 4, 2]
-EVERY_FORMAT = {**FORMATS, "int4": ("bfloat16", THREE_BYTES)}
 
 
 def stepped(kind, shape, dtype="float32", **options):

@@ -14,7 +14,17 @@ import safetensors
 import safetensors.numpy
 import table
 import torch
-from support import FORMATS, ROOT, THREE_BYTES, bits, device, frozen, host, joined, normal, python
+from support import (
+    EVERY_FORMAT,
+    ROOT,
+    bits,
+    device,
+    frozen,
+    host,
+    joined,
+    normal,
+    python,
+)
 
 import clopt
 from clopt._checkpoint import file
@@ -22,12 +32,11 @@ from clopt._ops import formats
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SHAPES = [(3, 5), (70,), (), (0,)]
-STORAGE = FORMATS | {"int4": ("bfloat16", THREE_BYTES)}
 
 
 def make(name, format_name, params=None, **changes):
     """An optimizer with everything that a checkpoint has to hold."""
-    dtype, storage = STORAGE[format_name]
+    dtype, storage = EVERY_FORMAT[format_name]
     params = params or clopt.to_device(table.weights(SHAPES, dtype))
     options = table.options_of(name) | storage | {"ema_decay": 0.9}
     options |= {"scaler": clopt.LossScaler(1, growth_interval=3), **changes}
@@ -41,7 +50,7 @@ def go(params, optimizer, steps):
 
 RESUMED = [
     *((name, "float32") for name in table.TABLE),
-    *(("AdamW", name) for name in list(STORAGE)[1:]),
+    *(("AdamW", name) for name in list(EVERY_FORMAT)[1:]),
     ("AdEMAMix", "int4"),
 ]
 
@@ -79,7 +88,7 @@ def test_every_optimizer_and_format_resumes_in_a_new_process(tmp_path):
 
 @pytest.mark.core
 @pytest.mark.parametrize(
-    ("version", "format_name"), [*((1, name) for name in STORAGE), (2, "int4")]
+    ("version", "format_name"), [*((1, name) for name in EVERY_FORMAT), (2, "int4")]
 )
 def test_released_files_load_for_ever(shape, version, format_name):
     """These were written after five steps of `make("AdamW", ...)`. Never write them again."""
@@ -95,7 +104,7 @@ def test_released_files_load_for_ever(shape, version, format_name):
     assert loaded.keys() == saved.keys()
     assert (frozen(loaded | codes) != frozen(saved)) == is_converted
     assert (optimizer.steps, state["clopt"]["scaler"]) == (5, {"scale": 2, "good_steps": 2})
-    storage = STORAGE[format_name][1]
+    storage = EVERY_FORMAT[format_name][1]
     assert state["clopt"]["seed"] == storage.get("seed", 0)
     # The codes must also still mean the same numbers.
     grads = [host(table.gradients(k, SHAPES)[1]) / (2 if k >= 3 else 1) for k in range(5)]
@@ -200,9 +209,11 @@ def test_tensors_match_by_name_and_keep_their_random_bits():
 @pytest.mark.parametrize("target", ["float64", "bfloat16-32", "bfloat16-24", "int4"])
 def test_formats_and_layouts_convert(tmp_path, source, target):
     (weight,) = normal([(9, 11)])
-    params, first = make("AdamW", source, [np.asfortranarray(weight).astype(STORAGE[source][0])])
+    params, first = make(
+        "AdamW", source, [np.asfortranarray(weight).astype(EVERY_FORMAT[source][0])]
+    )
     go(params, first, range(2, 5)).save(tmp_path / "state")
-    _, second = make("AdamW", target, [weight.astype(STORAGE[target][0])])
+    _, second = make("AdamW", target, [weight.astype(EVERY_FORMAT[target][0])])
     second.load(tmp_path / "state")
     wanted, got = (o.state_dict(portable=True)["state"][0] for o in (first, second))
     for name, value in wanted.items():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import table
 from support import (
-    FORMATS,
+    EVERY_FORMAT,
     THREE_BYTES,
     bits,
     buffer_sizes,
@@ -134,13 +134,10 @@ def test_one_decision_to_skip(bad):
     assert list(map(bits, params)) == before and not optimizer.state_dict()["state"]
 
 
-NARROW = {**FORMATS, "int4": ("bfloat16", THREE_BYTES)}
-
-
 @pytest.mark.core
 @pytest.mark.parametrize("format_name", ["float16-24", "bfloat16-24", "bfloat16-32", "int4"])
 def test_narrow_rows_get_the_bits_of_a_dense_step(shape, format_name):
-    (dtype, storage), size, chosen = NARROW[format_name], (11, 96), [9, 0, 4, 5]
+    (dtype, storage), size, chosen = EVERY_FORMAT[format_name], (11, 96), [9, 0, 4, 5]
     start, runs = normal([size], dtype=dtype)[0], []
     for is_sparse in (True, False):
         optimizer = clopt.AdamW([weight := device(start, dtype)], 0.1, lazy=True, **storage)

@@ -16,7 +16,7 @@ from clopt.torch import _views as views
 from clopt.torch._backends.base import TorchBackend
 from clopt.torch._backends.products import TorchProducts
 from clopt.torch._gradients import Gradients
-from clopt.torch._sparse import TensorRows
+from clopt.torch._sparse import TensorRows, taken_apart
 
 
 class Host(TorchBackend):
@@ -51,9 +51,8 @@ class Host(TorchBackend):
         self, arrays: list[Any], sparse: Mapping[int, TensorRows], alive: object
     ) -> tuple[Any, object]:
         """What `gradients` returns, given the arrays of the dense ones."""
-        tensors = [tensor for rows in sparse.values() for tensor in rows.with_memory()]
+        tensors, lookups = taken_apart(sparse)
         arrays += [self.array(self.device, tensor) for tensor in tensors]
-        lookups = {index: rows.lookups for index, rows in sparse.items()}
         return WithRows(arrays, lookups) if sparse else arrays, (alive, tensors)
 
     def _gradient_arrays(self, grads: Mapping[int, torch.Tensor], stepper: Stepper) -> list[Any]:
