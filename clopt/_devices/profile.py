@@ -73,11 +73,14 @@ class Profile(Limits, Tuning):
     def group_of(self, wanted: int) -> int:
         return 1 if self.serial else power_of_two_within(min(wanted, self.max_group))
 
-    def shape(self, itemsize: int, block: int = 1, sums: int = 0) -> Shape:
-        """The shape for elements of at most `itemsize` bytes, `block` of which go together."""
+    def shape(self, itemsize: int, block: int = 1, sums: int = 0, in_stages: bool = False) -> Shape:
+        """The shape for elements of at most `itemsize` bytes, `block` of which go together.
+
+        Blocks are always worked `in_stages`: first computed, and then rounded and stored.
+        """
         if self.serial:
-            # Each stage of a block waits for the one before, so several blocks take it together.
-            vectors = 16 if block > 1 else 1
+            # Each stage waits for the one before, so many vectors take it together.
+            vectors = 16 if block > 1 or in_stages else 1
             return Shape(1, 16, self.serial_chunk // (16 * vectors), vectors)
         if block > 1:
             # Neighbours share a block. For one work-item it is more code than a GPU's cache holds.
