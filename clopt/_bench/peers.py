@@ -127,7 +127,8 @@ def _adapted(
     own = {"offload": step.through == "offload", "capturable": in_graph, "queue": queue}
     optimizer = kind(params, **own, **step.options)
     nbytes = traffic(step, optimizer.state_nbytes)
-    optimizer.state_dict()  # As in any run that saves, steps then look for edits of the state.
+    if step.saved:
+        optimizer.state_dict()
     if in_graph:
         optimizer.step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

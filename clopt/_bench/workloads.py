@@ -31,6 +31,7 @@ class Step:
     shifted: bool = False  # Each weight and gradient starts one element into its buffer.
     through: str | None = None  # an adapter: "torch", "graph", "offload" or "tinygrad"
     compiled: bool = False  # torch.compile is its strongest peer
+    saved: bool = False  # Once torch's state has been saved, each step looks for edits of it.
 
 
 @dataclass(frozen=True)
@@ -215,8 +216,11 @@ def suites(cpu: bool, shrink: int) -> dict[str, list[Workload]]:
         ],
         "adapters": [
             Step("clopt.torch AdamW", model, through="torch"),
+            Step("clopt.torch AdamW, after a save", model, through="torch", saved=True),
+            Step("clopt.torch AdamW, in a graph", model, through="graph"),
             Step("clopt.torch AdamW with clipping", model, options=clips, through="torch"),
             Step("clopt.torch AdamW, small tensors", small, through="torch"),
+            Step("clopt.torch AdamW, small, after a save", small, through="torch", saved=True),
             Step("clopt.torch AdamW, small, in a graph", small, through="graph"),
             Step("clopt.torch AdamW, int8 state", model, options=int8, through="torch"),
             Step("clopt.torch RMSprop", model, "RMSprop", CENTERED, through="torch"),

@@ -157,6 +157,20 @@ def build_error(source: Source, log: str, target: str) -> BuildError:
     return BuildError(_users_mistake(log) or f"a kernel did not compile for {target}:\n{log}")
 
 
+# What the compiler says of each, and what to say instead.
+_PYTHON_HABITS = {
+    r"^(?=.*vector).*\b(int|long)\d*\b": (
+        "a comparison of elements gives a vector of integers, and not a number or a truth; "
+        "choose with ?:, as in g > 0 ? g : 0"
+    ),
+    r"call to '(_cl_)?abs'": "abs is for integers; use fabs",
+    r"indirection requires pointer": "C has no **; write x * x, or pow(x, y)",
+    r"initializing .*(float|double|scalar)'.* incompatible type .*real": (
+        "this value differs from element to element; declare it as real"
+    ),
+}
+
+
 def _users_mistake(log: str) -> str | None:
     """The first error, if it is in a user's template. Later ones mostly follow from it."""
     first = re.search(
@@ -165,9 +179,5 @@ def _users_mistake(log: str) -> str | None:
     if not (first and Path(first[1]).is_absolute()) or Path(first[1]).is_relative_to(KERNELS):
         return None
     file, line, message = first.groups()
-    if "vector" in message and re.search(r"\b(int|long)\d*\b", message):
-        message = (
-            "a comparison of elements gives a vector of integers, and not a number or a truth; "
-            "choose with ?:, as in g > 0 ? g : 0"
-        )
-    return f"{file}:{line}: {message}"
+    plainer = (text for pattern, text in _PYTHON_HABITS.items() if re.search(pattern, message))
+    return f"{file}:{line}: {next(plainer, message)}"

@@ -125,6 +125,9 @@ class OnOrOff:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __index__ = __str__ = refuse
 
 
+_RATE = jinja2.StrictUndefined("Jinja does not know lr, which may change at any step; use it in C")
+
+
 class _Environment(jinja2.Environment):
     def join_path(self, template: str, parent: str) -> str:
         """A user's template includes and imports the files beside it."""
@@ -172,7 +175,7 @@ def _rendered(environment: jinja2.Environment, template: str, context: Mapping[s
 
 def rule(template: str, context: Mapping[str, object]) -> str:
     """An optimizer's rule, for use inside a kernel's template. Its lines keep their marks."""
-    text = _rendered(_environment(_WholeLines), template, context)
+    text = _rendered(_environment(_WholeLines), template, {"lr": _RATE, **context})
     return _NEEDLESS_END.sub("", text).replace(SOFT, "")
 
 

@@ -8,6 +8,7 @@ from clopt._programs.marks import MARK, origin_of
 from clopt._programs.tokens import TOKEN
 
 _PLACE = re.compile(r"(?:<[\w ]+>|\S+?):(\d+):\d+:?")  # in a compiler's log
+_MACRO_PLACE = re.compile(r" <Spelling=[^>]*>")  # PoCL adds where a macro was defined.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Source:
             lines = self._lines[int(place[1]) - 1 :][:1]
             return "{}:{}:".format(*lines[0].origin) if lines and lines[0].origin else place[0]
 
-        return _PLACE.sub(trace, log)
+        return _PLACE.sub(trace, _MACRO_PLACE.sub("", log))
 
 
 def _join(lines: list[_Line]) -> str:

@@ -109,9 +109,7 @@ def describe(
     """Describe an array. Raises TypeError or ValueError if a kernel could not safely use it."""
     given, array = array, array if writes else viewed(label, array)
     if not isinstance(array, DeviceArray | AddressedArray | np.ndarray):
-        raise TypeError(
-            f"{label} is a {type(array).__name__}; pass a pyopencl.array.Array or a numpy.ndarray"
-        )
+        raise TypeError(f"{label} is a {type(array).__name__}; {_remedy(type(array))}")
     if array.dtype not in dtypes:
         names = ", ".join(dtype.name for dtype in dtypes)
         raise TypeError(f"{label} has dtype {array.dtype}; convert it to one of {names}")
@@ -140,6 +138,16 @@ def describe(
     if start % itemsize or any(stride % itemsize for stride in layout.strides):
         raise ValueError(f"{label} is not aligned to its {itemsize}-byte elements; pass a copy")
     return Tensor(label, array, layout, buffer, start)
+
+
+def _remedy(kind: type) -> str:
+    """What to do with an object of this class, which is no array."""
+    if (package := kind.__module__.partition(".")[0]) in ("torch", "tinygrad"):
+        return f"use clopt.{package} for such tensors, as in clopt.{package}.AdamW"
+    if (package, kind.__name__) == ("clopt", "Rows"):
+        return "only an optimizer's step takes a sparse gradient. It can clip one, by max_grad_norm"
+    sparse = ", or for a sparse gradient clopt.Rows(indices, values)" if kind is tuple else ""
+    return f"pass a pyopencl.array.Array or a numpy.ndarray{sparse}"
 
 
 def require_shape(tensor: Tensor, shape: tuple[int, ...], whose: str) -> None:

@@ -177,3 +177,10 @@ def test_lightnings_command_line_builds_an_optimizer(monkeypatch):
     cli = LightningCLI(Model, args=arguments, run=False, seed_everything_default=False)
     (group,) = cli.model.configure_optimizers().param_groups
     assert (*group["betas"], group["weight_decay"], group["state_dtype"]) == (0.8, 0.9, 0.5, "int8")
+
+
+def test_the_core_sends_a_frameworks_tensors_to_its_adapter():
+    with pytest.raises(TypeError, match=r"params\[0\] is a Parameter.*clopt\.torch\.AdamW"):
+        clopt.AdamW(torch.nn.Linear(2, 2).parameters())
+    with pytest.raises(TypeError, match=r"params\[0\] is a Tensor.*clopt\.tinygrad\.AdamW"):
+        clopt.AdamW([Tensor([1.0])])

@@ -326,3 +326,14 @@ def test_a_dense_runs_checkpoint_leaves_lazy_on():
     optimizer.load_state_dict(clopt.Adam([weight], 1).state_dict())
     optimizer.step([Rows([0], ONE)])
     assert weight[:, 0].round().tolist() == [0, 1, 1, 1, 1]
+
+
+def test_rows_in_the_wrong_place_or_form_are_explained():
+    weight = np.ones((5, 4), "f")
+    with pytest.raises(TypeError, match=r"grads\[0\] is a tuple.*clopt\.Rows\(indices, values\)"):
+        clopt.SGD([weight]).step([([0], ONE)])
+    with pytest.raises(TypeError, match=r"tensors\[0\] is a Rows.*max_grad_norm"):
+        clopt.grad_norm([Rows([0], ONE)])
+    with pytest.raises(TypeError, match=r"grads\[0\] is a Rows; only an optimizer's step"):
+        clopt.accumulate([weight], [Rows([0], ONE)])
+    assert (weight == 1).all()

@@ -78,10 +78,7 @@ class StandIn(Tensor):
         record = self.record
         if not record.zeroed:
             record.reads.refused = True
-            raise ReleaseError(
-                f"{use} needs the values of {record.label}, which gradient_release has used and "
-                f"freed; {_REMEDIES.get(use, _REMEDY)}"
-            )
+            raise ReleaseError(_refusal(use, record.label))
         if record.values is None:
             form: Any = {"dtype": self.dtype, "device": self.device}
             record.values = torch.empty_strided(self.shape, self.stride(), **form).zero_()
@@ -194,8 +191,19 @@ _REMEDY = (
     "needed too if another optimizer has replaced that one"
 )
 _REMEDIES = {
-    "add_": f"if this is a second gradient, {SECOND_GRADIENT}. Otherwise, {_REMEDY}",
     "mul_": "gradients cannot be clipped or scaled after the backward pass. Leave out the clipping "
     "(for Trainer, pass max_grad_norm=0), or set optimizer.gradient_release = False",
     "step()": "call zero_grad() after each step(), and give each weight to one optimizer",
 }
+
+
+def _refusal(use: str, label: str) -> str:
+    if use == "add_" and torch._C._current_graph_task_id() != -1:  # A backward pass is adding.
+        return (
+            f"{label} got a second gradient, and gradient_release has used and freed the first; "
+            f"{SECOND_GRADIENT}"
+        )
+    return (
+        f"{use} needs the values of {label}, which gradient_release has used and freed; "
+        f"{_REMEDIES.get(use, _REMEDY)}"
+    )
