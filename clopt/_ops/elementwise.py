@@ -103,11 +103,9 @@ def declare(
     written = [variable for variable in variables if variable.writes]
     block = max([variable.format.block for variable in written], default=1)
     random = any(variable.format.random for variable in written)
-    # A sparse gradient's rows are too short for a long tile, and a sum would lose precision in one.
-    in_stages = random and not (sums or any(variable.summed for variable in variables))
     widest = max(2, *(variable.format.dtype.itemsize for variable in variables))
-    shape = profile.shape(widest, block, len(sums), in_stages)
-    halves = [v for v in written if v.format.block == 1 and v.format.dtype.itemsize == 2]
+    # The longer tiles of stages would cost a sum some of its precision.
+    shape = profile.shape(widest, block, len(sums), in_stages=random and not sums)
     planes = [operand for variable in variables for operand in variable.operands]
     partials = [
         Operand(f"{total.name}_partials", "scalar4", True, partial_bytes(arithmetic), shape.chunk)
@@ -120,7 +118,7 @@ def declare(
         "norms": tuple(total for total in sums if total.kind == "norm"),
         "block": block,
         "blocked": tuple(variable for variable in written if variable.format.block > 1),
-        "delayed": tuple(halves) if profile.serial and shape.vectors > 1 else (),
+        "halves": tuple(v for v in written if v.format.block == 1 and v.format.dtype.itemsize == 2),
         "random": random,
         "strided": any(variable.strided for variable in variables),
     }
