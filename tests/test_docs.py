@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import ROOT, mpiexec, python, torchrun
+from support import ROOT, can_offload, mpiexec, python, torchrun
 
 import clopt
 
@@ -18,10 +18,14 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_blocks_run(page, tmp_path):
+    if "offload=True" in (code := "\n".join(blocks(page, "python"))) and not can_offload():
+        pytest.skip("offload needs a driver for the CPU")
+    if "BitsAndBytes" in code:
+        pytest.importorskip("bitsandbytes")
     for template in blocks(page, "jinja"):
         if named := re.match(r"{# (\S+) #}", template):
             (tmp_path / named[1]).write_text(template)
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    (tmp_path / "page.py").write_text(code)
     mpi = {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     # Left to choose, tinygrad makes a CUDA context of its own current in the place of torch's.
     python("page.py", cwd=tmp_path, DEV="CL", GLOO_SOCKET_IFNAME="lo", **mpi)
@@ -131,7 +135,7 @@ def test_fsdp_with_muon_resumes_on_other_ranks(tmp_path):
     first, second = (numbers(r"loss ([\d.]+)", output).ravel() for output in outputs)
     assert "step 30 on 3 ranks" in outputs[1]
     assert second[0] < first[0] - 1.5
-    assert second[-1] < first[-1]
+    assert second[-3:].mean() < first[-3:].mean() - 0.1  # One batch's loss is too noisy.
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from support import can_offload
 from torch import nn
 from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
@@ -36,6 +36,11 @@ def make(way, kind=clopt.torch.AdamW, **options):
     model.to(DEVICE)
     if way == "fsdp":
         fully_shard(model, mesh=MESH)
+    elif way == "fsdp-own-groups":  # As with no mesh, on a card, when the default group is gloo's.
+        for module in (model[0], model):
+            # Without a name it would equal MESH, and torch's caches would put that in its place.
+            own = DeviceMesh.from_group(dist.new_group(), DEVICE, mesh_dim_names=("own",))
+            fully_shard(module, mesh=own)
     elif way.startswith("fsdp1"):
         original = way == "fsdp1-original"
         model = FullyShardedDataParallel(
@@ -167,6 +172,8 @@ def limits_of_shards():
                 clopt.torch.SGD(model.parameters(), **OPTIONS, process_group=dist.group.WORLD)
     named = train("fsdp", *make("fsdp", process_group=dist.group.WORLD), range(8))
     torch.testing.assert_close(named, wanted)
+    own_groups = train("fsdp", *make("fsdp-own-groups"), range(8))
+    torch.testing.assert_close(own_groups, wanted)
 
 
 def sharded_residuals():

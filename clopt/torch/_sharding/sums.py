@@ -29,25 +29,33 @@ def summing(params: Sequence[torch.Tensor], zero: Any, given: Group | None) -> S
     """How to count every weight once. `zero` is the group of a ZeroRedundancyOptimizer."""
     need = "sums over all tensors, for max_grad_norm, scaler, skip_nonfinite or Prodigy, need"
     ranks = set(given.members) if given else set()
-    kinds = {(mesh_groups(param, replicated=False), flattened(param)) for param in params}
-    if len(kinds) > 1:
+    shardings, flats = _distinct_groups(params, replicated=False), set(map(flattened, params))
+    if len(shardings) > 1 or len(flats) > 1:
         raise ValueError(
             f"{need} all weights to be sharded alike, as fully_shard on the whole model does; "
             "else leave them out and clip with torch"
         )
-    shard_groups, flat = kinds.pop() if kinds else ((), False)
-    if flat and not given:
+    if any(flats) and not given:
         raise ValueError(f"{need} FSDP's ranks; pass process_group=model.process_group")
     if given and any(_copied_within(param, ranks) for param in params):
         raise ValueError(
             f"{need} each weight once, and ranks of process_group hold copies; name only ranks "
             "that hold other weights, or use DDP where nothing is sharded"
         )
-    known = [*shard_groups, *([] if zero is None else [Group(zero)])]
+    known = [*(shardings[0] if shardings else ()), *([] if zero is None else [Group(zero)])]
     groups = [group for group in known if not ranks.issuperset(group.members)]
     groups += [given] if given else []
-    replicas = {mesh_groups(param, replicated=True) for param in params}
-    return Summing(groups, replicas.pop() if len(replicas) == 1 else ()) if groups else None
+    replicas = _distinct_groups(params, replicated=True)
+    return Summing(groups, replicas[0] if len(replicas) == 1 else ()) if groups else None
+
+
+def _distinct_groups(params: Sequence[torch.Tensor], replicated: bool) -> list[tuple[Group, ...]]:
+    """The weights' `mesh_groups`. Those of the same ranks count once, and all ranks pick alike.
+
+    Each call of `fully_shard` that is given no mesh may make a process group of its own.
+    """
+    every = dict.fromkeys(mesh_groups(param, replicated) for param in params)
+    return list({tuple(tuple(group.members) for group in each): each for each in every}.values())
 
 
 def _copied_within(param: Any, ranks: set[int]) -> bool:
