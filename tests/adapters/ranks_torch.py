@@ -172,8 +172,9 @@ def limits_of_shards():
                 clopt.torch.SGD(model.parameters(), **OPTIONS, process_group=dist.group.WORLD)
     named = train("fsdp", *make("fsdp", process_group=dist.group.WORLD), range(8))
     torch.testing.assert_close(named, wanted)
-    own_groups = train("fsdp", *make("fsdp-own-groups"), range(8))
-    torch.testing.assert_close(own_groups, wanted)
+    for kind in (clopt.torch.AdamW, clopt.torch.Muon):
+        own, one = (train("fsdp", *make(w, kind), range(4)) for w in ("fsdp-own-groups", "fsdp"))
+        torch.testing.assert_close(own, one)
 
 
 def sharded_residuals():
