@@ -138,13 +138,6 @@ def accelerate_starts_afresh():
 
 
 @pytest.fixture(autouse=True)
-def losses_start_afresh():
-    """When they wait for a card depends on the batches before."""
-    if counting := sys.modules.get("clopt.torch._loss.counting"):
-        counting._streaks.clear()
-
-
-@pytest.fixture(autouse=True)
 def oclgrind_is_silent(request):
     """Oclgrind prints races and stray accesses, and carries on. Here they fail the test."""
     if not clopt.default_queue().device.name.startswith("Oclgrind"):

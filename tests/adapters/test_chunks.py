@@ -64,25 +64,6 @@ def test_the_card_has_work_while_the_host_waits(monkeypatch):
     assert (seen, work.multiplications) == ([4 * row], 3 * 6 * row)
 
 
-def test_after_many_whole_batches_the_host_waits_last(monkeypatch):
-    OnTheCpu(monkeypatch, "cpu-shape")
-    (x, w, _), whole, seen = layer("cpu"), torch.ones(ROWS).long(), []
-    partly = whole.masked_fill(torch.arange(ROWS) >= 6, -100)
-    wait, row = counting.Count.wait, FEATURES * CLASSES
-    monkeypatch.setattr(chunks, "CARD", chunks.Tuning(2**20, 2, 16))
-    monkeypatch.setattr(
-        counting.Count, "wait", lambda c: seen.append(work.multiplications // row) or wait(c)
-    )
-    made, streak = [], counting.LONG_STREAK
-    for target in [partly, *[whole] * (streak + 2), partly, partly]:
-        with Work() as work:
-            made.append(results("cross-entropy", x, w, target))
-    # The wrong guess has waited a second time, when it knew the count already.
-    assert seen == [4] * (1 + streak) + [3 * ROWS] * 3 + [3 * ROWS + 4, 4]
-    torch.testing.assert_close(made[-3], made[1])
-    assert all(map(torch.equal, made[-2], made[0]))
-
-
 def small_model(where):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=CLASSES, n_embd=FEATURES, n_layer=1, n_head=1)

@@ -305,7 +305,8 @@ def test_no_opencl_context_outlives_a_compilation(monkeypatch, tmp_path):
 def test_a_graph_replays_an_output_layer_for_any_labels(monkeypatch):
     monkeypatch.setattr("clopt.torch._loss.chunks.OPENING", 1)
     x, w = (torch.randn(rows, 8, device="cuda", requires_grad=True) for rows in (300, 37))
-    target = torch.full((300,), -100, device="cuda")
+    # The warm-up needs rows that count, or the backward pass would first call cuBLAS in the graph.
+    target = torch.ones(300, dtype=torch.int64, device="cuda")
 
     def run():
         loss = clopt.torch.linear_cross_entropy(x, w, target)
@@ -315,6 +316,7 @@ def test_a_graph_replays_an_output_layer_for_any_labels(monkeypatch):
     with torch.cuda.stream(torch.cuda.Stream()):
         run()
     torch.cuda.synchronize()
+    target.fill_(-100)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         made = run()
     target.fill_(2)

@@ -1,7 +1,6 @@
 """The one loop of the output layer: for each chunk of rows, torch's products around a head."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -43,25 +42,6 @@ def evaluate(
     `inputs` are rows, the layer's weight, and any bias. `constants` are a teacher's rows and
     weight, or else any class weights. `upstreams` have a factor for each row.
     """
-    over = partial(_over_rows, inputs, target, constants, upstreams, wanted, settings)
-    if count and count.is_likely_all() and not count.has_arrived():
-        # As in pretraining. If the host waited first, the card would then have to wait for it.
-        results = over(None)
-        if count.wait() >= len(target):
-            return results
-        del results  # They are made again, so that a result does not depend on earlier batches.
-    return over(count)
-
-
-def _over_rows(
-    inputs: Sequence[Tensor],
-    target: Tensor,
-    constants: Sequence[Tensor],
-    upstreams: Mapping[str, Tensor],
-    wanted: Sequence[bool],
-    settings: Settings,
-    count: Count | None,
-) -> list[Tensor]:
     ignore_index, (x, weight, *bias) = settings.options().ignore_index, inputs
     table.device_at(x.device, kernels.INSTEAD)  # A refusal should come before the products.
     tuning, rows = HOST if table.on_host(x.device) else CARD, Rows(target, ignore_index, count)

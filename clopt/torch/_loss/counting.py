@@ -1,6 +1,5 @@
 """Finding the rows that count, so that the others stay out of the products."""
 
-from collections import Counter
 from functools import cached_property
 
 import torch
@@ -11,10 +10,6 @@ from clopt.torch._backends.vendors import VENDORS
 
 Index = slice | Tensor
 
-# After so many batches in a row with no ignored target, the next is expected to have none either.
-LONG_STREAK = 8
-_streaks: Counter[torch.device] = Counter()
-
 
 class Count:
     """How many targets are not ignored. From a card, the number travels while the host goes on."""
@@ -22,23 +17,16 @@ class Count:
     def __init__(self, target: Tensor, ignore_index: int) -> None:
         number, self._arrival = (target.long() != ignore_index).sum(), None
         self._number = number.to("cpu", non_blocking=True)
-        self._where, self._targets = target.device, target.numel()
-        self._streak = _streaks[target.device]  # before this batch
         if not table.on_host(target.device):
             self._arrival = VENDORS[target.device.type].record_event(target.device)
 
     def has_arrived(self) -> bool:
         return self._arrival is None or bool(self._arrival.query())
 
-    def is_likely_all(self) -> bool:
-        return self._streak >= LONG_STREAK
-
     def wait(self) -> int:
         if self._arrival:
             self._arrival.synchronize()
-        number = int(self._number)
-        _streaks[self._where] = self._streak + 1 if number == self._targets else 0
-        return number
+        return int(self._number)
 
 
 def can_count(target: Tensor) -> bool:
