@@ -428,7 +428,8 @@ def test_another_optimizer_is_refused_before_a_weight_moves(tmp_path):
 
 
 @pytest.mark.skipif(CUDA, reason="its ranks are CPUs, and accelerate would move FSDP to the card")
-@pytest.mark.parametrize("how", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["ddp", "fsdp2"])
 def test_two_processes(tmp_path, how):
     output = torchrun(Path(__file__).with_name("ranks_trainer.py"), how, tmp_path).stdout
     assert output.count("agrees") == 2 * 3

@@ -29,9 +29,9 @@ def test_ddp_zero_and_fsdp_match_one_process_and_resume(tmp_path, device, backen
 @pytest.mark.parametrize(
     "runs",
     [
-        pytest.param([("cpu", "gloo", 3), ("cpu", "gloo", 1)], id="cpu"),
+        pytest.param([("cpu", "gloo", 2), ("cpu", "gloo", 1)], id="cpu"),
         pytest.param(
-            [("cpu", "gloo", 4), ("cpu", "gloo", 2, 2), ("cpu", "gloo", 2)],
+            [("cpu", "gloo", 4), ("cpu", "gloo", 2, 2), ("cpu", "gloo", 3)],
             id="cpu-more",
             marks=pytest.mark.slow,
         ),

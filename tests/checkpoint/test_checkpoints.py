@@ -67,6 +67,7 @@ def resume_all(folder):
         np.save(stem, joined(params))
 
 
+@pytest.mark.slow
 def test_every_optimizer_and_format_resumes_in_a_new_process(tmp_path):
     straight = {}
     for name, format_name in RESUMED:

@@ -19,7 +19,7 @@ PROFILES = VENDORS | {"minimum": Profile(max_group=1, max_buffer=2**20, local_me
 
 @pytest.mark.parametrize(
     "vendor",
-    [v if v in ("amd", "intel") else pytest.param(v, marks=pytest.mark.slow) for v in PROFILES],
+    [v if v == "amd" else pytest.param(v, marks=pytest.mark.slow) for v in PROFILES],
 )
 def test_known_answers_within_a_vendors_limits(impose, monkeypatch, vendor):
     profile = (imposed := opencl.device_of(impose(PROFILES[vendor]))).profile

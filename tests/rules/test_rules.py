@@ -45,6 +45,7 @@ def test_matches_its_reference(shape, name, chain):
     assert error(without, wanted, weights()) > 10 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TABLE)
 def test_float64(name):
     params = clopt.to_device(weights(dtype="float64"))
