@@ -1,6 +1,7 @@
 """Gradients of some rows, in the core."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 import table
 from support import (
@@ -287,7 +288,7 @@ def test_a_stray_index_on_the_device_touches_nothing_and_is_reported(shape, stra
     good, bad = (on_device(Rows([2, k, 2], np.ones((3, 4), "f"))) for k in (0, stray))
 
     def next_step(_):
-        shape.finish()
+        cl.enqueue_marker(shape).wait()  # rusticl's finish() may return before the step has ended.
         optimizer.step({"w": good})
 
     reads = [
