@@ -42,7 +42,7 @@ def _random(queue: cl.CommandQueue, shapes: Shapes, dtype: str, scale: float) ->
             count = min(pool.nbytes, array.nbytes - start)
             cl.enqueue_copy(queue, array.data, pool.data, byte_count=count, dst_offset=start)
         arrays.append(array)
-    queue.finish()
+    device_of(queue).wait()
     return arrays
 
 
@@ -60,7 +60,8 @@ def _step(queue: cl.CommandQueue, step: Step) -> Trial:
     if step.packed:
         params, grads = clopt.to_device(params), clopt.to_device(grads)
     optimizer = getattr(clopt, step.optimizer)(params, **step.options)
-    return Trial(lambda: optimizer.step(grads), queue.finish, traffic(step, optimizer.state_nbytes))
+    nbytes = traffic(step, optimizer.state_nbytes)
+    return Trial(lambda: optimizer.step(grads), device_of(queue).wait, nbytes)
 
 
 def traffic(step: Step, state_nbytes: int) -> int:
@@ -78,9 +79,8 @@ def _loss(queue: cl.CommandQueue, loss: Loss) -> Trial:
     targets = clopt.to_device(
         np.random.default_rng(0).integers(loss.classes, size=loss.rows), queue
     )
-    return Trial(
-        lambda: clopt.cross_entropy(logits, targets, grad=grad), queue.finish, 2 * logits.nbytes
-    )
+    wait = device_of(queue).wait
+    return Trial(lambda: clopt.cross_entropy(logits, targets, grad=grad), wait, 2 * logits.nbytes)
 
 
 def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
@@ -92,7 +92,7 @@ def copies(queue: cl.CommandQueue, shapes: Shapes) -> list[Trial]:
     views = [bindings.add(describe(device, "copy", array)) for array in (source, target)]
     plan = planned(device, lambda new: maps.add_pairs(new, "copy", views[1:], views[:1]))
     return [
-        Trial(run, queue.finish, 2 * source.nbytes)
+        Trial(run, device.wait, 2 * source.nbytes)
         for run in (
             lambda: cl.enqueue_copy(queue, target.data, source.data),
             lambda: Run(plan, bindings, {}).make(),

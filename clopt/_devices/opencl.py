@@ -142,6 +142,8 @@ class OpenCLDevice(Device):
                 unchecked.popleft()
 
     def wait(self) -> None:
+        # rusticl's finish() returns at once if every command has been flushed already.
+        cl.enqueue_marker(self.queue)
         self.queue.finish()  # This alone would hide a failure.
         self.check()
 

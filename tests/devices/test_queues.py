@@ -104,6 +104,16 @@ def test_an_out_of_order_queue(impose):
     assert run(mode) == run(0)
 
 
+@pytest.mark.core
+def test_a_wait_includes_commands_that_were_flushed_before_it():
+    queue = clopt.default_queue()
+    source, target = (cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 2**20) for _ in range(2))
+    waiter, copy = opencl.device_of(queue), cl.enqueue_copy(queue, target, source)
+    queue.flush()
+    waiter.wait()
+    assert copy.command_execution_status == cl.command_execution_status.COMPLETE
+
+
 def test_pooled_arrays_work():
     queue = clopt.default_queue()
     pool = tools.MemoryPool(tools.ImmediateAllocator(queue))
