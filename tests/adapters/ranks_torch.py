@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import clopt.torch
+from clopt.torch._sharding.groups import Group
 
 FOLDER, DEVICE, BACKEND, *WAYS = sys.argv[1:]
 if DEVICE == "cuda":
@@ -175,6 +177,14 @@ def limits_of_shards():
     for kind in (clopt.torch.AdamW, clopt.torch.Muon):
         own, one = (train("fsdp", *make(w, kind), range(4)) for w in ("fsdp-own-groups", "fsdp"))
         torch.testing.assert_close(own, one)
+        assert roll_calls("fsdp-own-groups", kind) == roll_calls("fsdp", kind)
+
+
+def roll_calls(way, kind):
+    with mock.patch.object(Group, "greatest", autospec=True, side_effect=Group.greatest) as asked:
+        train("fsdp", *make(way, kind), range(2))
+    assert asked.called
+    return asked.call_count
 
 
 def sharded_residuals():

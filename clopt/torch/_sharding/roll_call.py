@@ -25,7 +25,9 @@ def sharing(weights: Iterable[torch.Tensor]) -> dict[Group, bool]:
     groups = dict.fromkeys(
         g for w in sharded for kind in (False, True) for g in mesh_groups(w, kind)
     )
-    return {group: True for group in groups if len(group.members) > 1}
+    # Each module may have its own process group of the same ranks. One roll call serves them all.
+    by_ranks = {tuple(group.members): group for group in groups}
+    return {group: True for ranks, group in by_ranks.items() if len(ranks) > 1}
 
 
 class RollCall:
