@@ -183,7 +183,7 @@ def limits_of_shards():
 def roll_calls(way, kind):
     with mock.patch.object(Group, "greatest", autospec=True, side_effect=Group.greatest) as asked:
         train("fsdp", *make(way, kind), range(2))
-    assert asked.called
+    assert asked.called == (RANKS > 1)
     return asked.call_count
 
 
