@@ -314,6 +314,8 @@ def test_the_host_runs_only_so_far_ahead(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_child_forked_with_steps_in_flight_exits():
+    if "NVIDIA" in clopt.default_queue().device.platform.name:
+        pytest.skip("with plain pyopencl too, the child can inherit a lock that the driver holds")
     script = """
 import os, signal, sys, numpy as np, pyopencl as cl, clopt
 params, grads = ([clopt.to_device(np.ones(4, "f"))] for _ in range(2))
