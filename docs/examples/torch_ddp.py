@@ -1,6 +1,8 @@
 """Data-parallel training: torchrun --nproc-per-node 2 torch_ddp.py"""
 
 import argparse
+import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -21,3 +23,5 @@ for step in range(steps):
     if dist.get_rank() == 0 and step % max(steps // 5, 1) == 0:
         print(f"step {step}: loss {loss:.3f}, gradient norm {optimizer.last_step.grad_norm:.3f}")
 dist.destroy_process_group()
+sys.stdout.flush()
+os._exit(0)  # gloo's threads may abort the process if they free a tensor while Python shuts down.

@@ -6,6 +6,7 @@ torchrun --nproc-per-node 3 torch_fsdp.py checkpoint
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -62,3 +63,5 @@ for step in range(first, first + arguments.steps):
         print(f"step {step} on {ranks} ranks: loss {loss:.3f}")
 dcp.save(checkpoint(), checkpoint_id=arguments.folder / f"step-{optimizer.steps:08}")
 dist.destroy_process_group()
+sys.stdout.flush()
+os._exit(0)  # gloo's threads may abort the process if they free a tensor while Python shuts down.

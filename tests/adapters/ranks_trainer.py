@@ -1,5 +1,6 @@
 """A configured Trainer against a stock one, on each rank. `test_configure_trainer.py` runs this."""
 
+import os
 import sys
 
 import accelerate
@@ -10,12 +11,15 @@ from torch.distributed.tensor import DTensor
 from training_runs import assert_same, logits_seen, model_of, outcome, trainer_of
 
 from clopt.torch import AdamW, Muon, configure_trainer
+from clopt.torch._backends import products
 
 how, root = sys.argv[1:]
 settings = {"use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2}
 settings |= {"save_strategy": "steps", "save_steps": 3}
 
 if how == "fsdp2":
+    # DDP and FSDP2 sum in different orders, and Muon's products in bfloat16 would magnify that.
+    products._has_bfloat16 = lambda _: False
     with_ddp = trainer_of(f"{root}/whole", **settings, max_grad_norm=0)
     with pytest.raises(ValueError, match="before they are averaged"):
         configure_trainer(with_ddp, gradient_release=True)
@@ -72,4 +76,5 @@ if how == "fsdp2":
     got = outcome(configure_trainer(trainer_of(folder, **settings), Muon, **lean))
     again = configure_trainer(trainer_of(folder, **settings), Muon, **lean)
     assert_same(outcome(again, resume_from_checkpoint=f"{folder}/checkpoint-3"), got, 0)
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # gloo's threads may abort the process if they free a tensor while Python shuts down.
